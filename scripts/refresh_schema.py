@@ -1,0 +1,62 @@
+"""Extract the message schemas and OpDefs from an installed TensorFlow into src/jaxops/schema/data."""
+
+import importlib
+import inspect
+from pathlib import Path
+
+from google.protobuf import descriptor_pb2, text_format
+from tensorflow.compiler.tf2xla.python import xla  # noqa: F401  (registers the Xla ops)
+from tensorflow.core.framework import op_def_pb2
+from tensorflow.python.client import pywrap_tf_session
+from tensorflow.python.framework import test_ops
+
+DATA = Path(__file__).resolve().parents[1] / "src/jaxops/schema/data"
+
+SCHEMAS = """
+core.example.example core.framework.dataset_options core.framework.graph core.framework.summary
+core.framework.variable core.protobuf.composite_tensor_variant core.protobuf.meta_graph
+core.protobuf.queue_runner core.protobuf.saved_model core.protobuf.tensor_bundle core.protobuf.tpu.topology
+core.util.event core.util.saved_tensor_slice python.training.checkpoint_state
+""".split()  # noqa: SIM905
+
+# Ops that graphs hold but the current TensorFlow no longer registers.
+REMOVED = """
+op { name: "RelayoutGrad"
+     input_arg { name: "input" type_attr: "T" } input_arg { name: "forward_input" type_attr: "T" }
+     output_arg { name: "output" type_attr: "T" } attr { name: "T" type: "type" } }
+op { name: "TpuHandleToProtoKey"
+     input_arg { name: "uid" type: DT_INT64 } output_arg { name: "proto_keys" type: DT_STRING } }
+"""
+
+TEST_OPS = {"Namespace>TestStringOutput", "None"} | dict(inspect.getmembers(test_ops, inspect.isfunction)).keys()
+
+
+def schemas():
+    files = {}
+
+    def add(file):
+        for dependency in file.dependencies:
+            add(dependency)
+        files.setdefault(file.name, descriptor_pb2.FileDescriptorProto.FromString(file.serialized_pb))
+
+    for name in SCHEMAS:
+        add(importlib.import_module(f"tensorflow.{name}_pb2").DESCRIPTOR)
+    return descriptor_pb2.FileDescriptorSet(file=files.values())
+
+
+def op_defs():
+    registered = op_def_pb2.OpList.FromString(
+        pywrap_tf_session.TF_GetBuffer(pywrap_tf_session.TF_GetAllOpList())
+    )
+    ops = {op.name: op for op in [*text_format.Parse(REMOVED, op_def_pb2.OpList()).op, *registered.op]}
+    kept = [op for name, op in sorted(ops.items()) if not name.startswith("_") and name not in TEST_OPS]
+    for op in kept:
+        op.summary = ""
+        for part in [op, *op.input_arg, *op.output_arg, *op.attr]:
+            part.description = ""
+    return op_def_pb2.OpList(op=kept)
+
+
+if __name__ == "__main__":
+    (DATA / "messages.binpb").write_bytes(schemas().SerializeToString(deterministic=True))
+    (DATA / "ops.binpb").write_bytes(op_defs().SerializeToString(deterministic=True))

@@ -1,0 +1,1 @@
+"""TensorFlow's file formats. Nothing here needs JAX."""

@@ -1,0 +1,27 @@
+"""Op kernels, a module or folder per family. This is what a kernel is written with.
+
+docs/adding-an-op.md is the guide.
+"""
+
+from jaxops.kernels.checks import check, require
+from jaxops.kernels.registry import NumPyLike, ReadCell, Shaped, Static, kernel
+from jaxops.kernels.store import CellSpec, Store
+from jaxops.kernels.values import Array, Cell, Resource, Variant, is_known, namespace
+
+__all__ = [
+    "Array",
+    "Cell",
+    "CellSpec",
+    "NumPyLike",
+    "ReadCell",
+    "Resource",
+    "Shaped",
+    "Static",
+    "Store",
+    "Variant",
+    "check",
+    "is_known",
+    "kernel",
+    "namespace",
+    "require",
+]

@@ -1,0 +1,210 @@
+"""Applies a kernel: groups its inputs, supplies its attributes, types its results and names its errors."""
+
+import contextlib
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops import errors, limits
+from jaxops.kernels.context import Context, NeedsHost
+from jaxops.kernels.registry import SUPPLIED, Kernel, Role
+from jaxops.kernels.values import (
+    Cell,
+    Resource,
+    Variant,
+    boxed,
+    device_dtype,
+    is_traced,
+    to_device,
+    to_host,
+    unboxed,
+)
+from jaxops.schema import attrs as attr_values
+from jaxops.schema import dtypes, opdefs, tensors
+from jaxops.schema.dtypes import DType
+
+# In a trace, known arrays with more elements are left to the device, unless a Static input needs them.
+SMALL = 1024
+
+_TRACER_ERRORS = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+
+
+@contextlib.contextmanager
+def exact_now(wide: bool) -> Iterator[None]:
+    """Compute on concrete values at once, in 64 bits if `wide`, even inside the caller's trace."""
+    with jax.enable_x64(True) if wide else contextlib.nullcontext(), jax.ensure_compile_time_eval():
+        yield
+
+
+def located(error: Exception, node: str | None, op_type: str) -> errors.OpError:
+    """An exception from a kernel as an OpError that names the node."""
+    if isinstance(error, errors.OpError):
+        found = error
+    elif isinstance(error, _TRACER_ERRORS):
+        found = NeedsHost("it needs the value of a tensor that is computed at run time")
+    elif isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        found = errors.ResourceExhaustedError(f"out of memory: {error}")
+    elif isinstance(error, TypeError | ValueError | IndexError | OverflowError | ZeroDivisionError):
+        found = errors.InvalidArgumentError(" ".join(str(error).split()))
+    else:
+        found = errors.InternalError(f"{type(error).__name__}: {error}")
+    if found is not error:
+        found.__cause__ = error
+    if found.op_type is None:
+        found.node, found.op_type = node, op_type
+    return found
+
+
+def _mentions(annotation: Any, kind: type) -> bool:
+    return annotation is kind or any(_mentions(argument, kind) for argument in typing.get_args(annotation))
+
+
+def _as_asked(value: Any, attr_type: str, annotation: Any, on_device: bool) -> Any:
+    """An attribute in the form that the kernel's parameter asks for."""
+    if attr_type.startswith("list("):
+        return tuple(_as_asked(item, attr_type[5:-1], annotation, on_device) for item in value)
+    if attr_type == "string" and _mentions(annotation, bytes):
+        return attr_values.to_bytes(value)
+    if attr_type == "type" and not _mentions(annotation, DType):
+        return device_dtype(value.numpy) if on_device and value.is_wide else value.numpy
+    return value
+
+
+class Call:
+    """A kernel bound to one node's name and attributes."""
+
+    def __init__(self, kernel: Kernel, attrs: opdefs.Attrs, name: str | None = None) -> None:
+        spec = opdefs.get(kernel.op)
+        self.kernel, self.attrs, self.name, self.spec = kernel, attrs, name, spec
+        self.input_dtypes = spec.input_dtypes(attrs)
+        self.output_dtypes = spec.output_dtypes(attrs)
+        self.inputs = [given for port, given in zip(spec.inputs, kernel.inputs) for _ in port.dtypes(attrs)]
+        self.spans = opdefs.port_spans(spec.inputs, attrs)
+        self.owned = kernel.owns(name or _eager_name(spec, attrs), attrs) if kernel.owns else None
+        self.wide = any(dtype.is_wide for dtype in self.input_dtypes + self.output_dtypes)
+
+    def __call__(self, context: Context, inputs: Sequence[Any], fold: bool = False) -> list[Any]:
+        """The node's flat outputs. With `fold`, they are known if no input is traced."""
+        context.node, context.op_type = self.name, self.kernel.op
+        try:
+            values = [self._unwrapped(index, value) for index, value in enumerate(inputs)]
+            if self.kernel.forwards:
+                return self._flat(self._invoke(context, values, np))
+            data = [
+                value.content if isinstance(value, Cell) else value
+                for value, given in zip(values, self.inputs)
+                if given.role is not Role.SHAPED
+            ]
+            if self.kernel.host or (fold and not any(map(is_traced, jax.tree.leaves(data)))):
+                return self._known(context, values)
+            if self.kernel.numpy_capable and self._stays_known(context, data):
+                return self._known(context, values)
+            values = [
+                to_device(value) if given.role is Role.DATA else value
+                for value, given in zip(values, self.inputs)
+            ]
+            return self._typed(self._invoke(context, values, jnp))
+        except Exception as error:
+            raise located(error, self.name, self.kernel.op)  # noqa: B904 (it sets the cause)
+
+    def _unwrapped(self, index: int, value: Any) -> Any:
+        role, kind = self.inputs[index]
+        if kind is not None:
+            value = unboxed(value)
+            if not isinstance(value, kind):
+                found = type(value).__name__ if isinstance(value, Resource | Variant) else "tensor"
+                raise errors.InvalidArgumentError(f"input {index} is a {found}, expected a {kind.__name__}")
+            return value
+        if self.kernel.forwards:
+            return value
+        if type(value) is Cell and self.input_dtypes[index] is not dtypes.resource:
+            value = value.value  # a reference variable is read when its consumer runs
+        if role is Role.STATIC:
+            if is_traced(value):
+                port = [p.name for p in self.spec.inputs for _ in p.dtypes(self.attrs)][index]
+                raise NeedsHost(
+                    f"its input {port!r} must be known at trace time, but is computed at run time"
+                )
+            return to_host(value)
+        return boxed(value) if role is Role.SHAPED or "xp" in self.kernel.keywords else value
+
+    def _stays_known(self, context: Context, data: list[Any]) -> bool:
+        if any(isinstance(value, jax.Array) for value in data):
+            return False
+        if context.tracing and all(dtype.is_numeric for dtype in self.input_dtypes):
+            return all(getattr(value, "size", 0) <= SMALL for value in data)
+        return True
+
+    def _known(self, context: Context, values: list[Any]) -> list[Any]:
+        values = [v if given.role is Role.SHAPED else to_host(v) for v, given in zip(values, self.inputs)]
+        if self.kernel.host:
+            with exact_now(self.wide), np.errstate(all="ignore"):
+                return [to_host(value) for value in self._typed(self._invoke(context, values, np))]
+        if self.kernel.numpy_capable:
+            with np.errstate(all="ignore"):
+                return self._typed(self._invoke(context, values, np))
+        with exact_now(self.wide):
+            values = [to_device(v) if given.role is Role.DATA else v for v, given in zip(values, self.inputs)]
+            results = self._typed(self._invoke(context, values, jnp))
+            return [value if is_traced(value) else to_host(value) for value in results]
+
+    def _invoke(self, context: Context, values: list[Any], xp: Any) -> Any:
+        keywords = {}
+        for name, annotation in self.kernel.keywords.items():
+            if name in self.attrs or name not in SUPPLIED:
+                keywords[name] = _as_asked(
+                    self.attrs[name], self.spec.attrs[name].type, annotation, xp is jnp
+                )
+            elif name == "cell":
+                assert self.owned is not None
+                keywords[name] = context.cells.get(self.owned.name) or context.store.cell(self.owned)
+            elif name == "node":
+                keywords[name] = self.name or _eager_name(self.spec, self.attrs)
+            else:
+                keywords[name] = xp if name == "xp" else context.store
+        return self.kernel.function(*[values[span] for span in self.spans], **keywords)
+
+    def _flat(self, result: Any) -> list[Any]:
+        ports = self.spec.outputs
+        groups = [result] if len(ports) == 1 else result if ports else []
+        flat = [item for port, group in zip(ports, groups) for item in (group if port.is_list else [group])]
+        if len(groups) != len(ports) or len(flat) != len(self.output_dtypes):
+            raise errors.InvalidArgumentError(
+                f"it gave {len(flat)} outputs, expected {len(self.output_dtypes)}"
+            )
+        return flat
+
+    def _typed(self, result: Any) -> list[Any]:
+        return [as_output(value, dtype) for value, dtype in zip(self._flat(result), self.output_dtypes)]
+
+
+def as_output(value: Any, dtype: DType) -> Any:
+    """A kernel's result as a value of the type that the OpDef declares."""
+    if isinstance(value, jax.Array):
+        if all(isinstance(dim, int) for dim in value.shape):
+            limits.check_tensor_size(value.shape, dtype.numpy.itemsize)
+        wanted = device_dtype(dtype.numpy) if dtype.is_wide else dtype.numpy
+        weak = getattr(value, "weak_type", False)
+        return value if value.dtype == wanted and not weak else jax.lax.convert_element_type(value, wanted)
+    if isinstance(value, Resource | Variant):
+        return value
+    if not dtype.is_numeric:
+        array = tensors.object_array([value], ()) if isinstance(value, bytes) else np.asarray(value, object)
+        return array if dtype is dtypes.string else unboxed(array)
+    array = np.asarray(value)
+    limits.check_tensor_size(array.shape, dtype.numpy.itemsize)
+    return array.astype(dtype.numpy, copy=False)
+
+
+def _eager_name(spec: opdefs.OpSpec, attrs: opdefs.Attrs) -> str:
+    """Eager calls with the same attributes share their state, as they share a kernel in TensorFlow."""
+    return f"{spec.name}{list(attrs.values())}"

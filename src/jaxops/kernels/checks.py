@@ -1,0 +1,50 @@
+"""How a kernel rejects its input: `require` for what is known now, `check` for run-time data."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.errors import InvalidArgumentError, OpError
+from jaxops.kernels.context import CURRENT, Failure
+from jaxops.kernels.values import Array, is_traced
+
+
+def require(condition: Any, message: str, error: type[OpError] = InvalidArgumentError) -> None:
+    """Raise unless a condition on shapes, attributes or known values holds."""
+    if not condition:
+        raise error(message)
+
+
+def check(ok: Array, message: str, *values: Any, error: type[OpError] = InvalidArgumentError) -> None:
+    """Fail unless every element of `ok` is true.
+
+    `message` is a format string: `{at}` is the first failing position, and each `{}` is one of `values`,
+    taken at that position if it has the shape of `ok`. On concrete values this raises. Under tracing it
+    sets the program's error code and returns, so the kernel must still compute something harmless.
+    """
+    context = CURRENT.get()
+    deferred = context is not None and context.conditional
+    if not is_traced(ok):
+        ok = np.asarray(ok)
+        if ok.all():
+            return
+        if not deferred:
+            at = tuple(int(index) for index in np.argwhere(~ok)[0])
+            shown = [_shown(value, ok.shape, at) for value in values]
+            raise error(message.format(*shown, at=list(at) if at else ""))
+    if context is not None and context.code is not None:
+        shown = ["?" if np.ndim(value) else _shown(value, (), ()) for value in values]
+        failure = Failure(error, message.format(*shown, at=""), context.node, context.op_type)
+        code = context.codes.setdefault(failure, len(context.codes) + 1)
+        earlier = context.code.value
+        context.code.value = jnp.where((earlier == 0) & ~jnp.all(ok), np.int32(code), earlier)
+
+
+def _shown(value: Any, shape: tuple[int, ...], at: tuple[int, ...]) -> Any:
+    if is_traced(value):
+        return "?"
+    if not hasattr(value, "shape"):
+        return value
+    array = np.asarray(value)
+    return np.asarray(array[at] if array.shape[: len(shape)] == shape else array).tolist()

@@ -1,0 +1,79 @@
+"""What an evaluation carries besides its tensors. Kernels reach it only through cells and checks."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from jaxops.errors import OpError, UnimplementedError
+
+if TYPE_CHECKING:
+    from jaxops.kernels.store import Store
+    from jaxops.kernels.values import Cell
+
+
+class NeedsHost(UnimplementedError):
+    """A node cannot be traced. A Session then runs it on the host; a pure function cannot."""
+
+
+class Failure(NamedTuple):
+    """What an error code stands for."""
+
+    error: type[OpError]
+    message: str
+    node: str | None
+    op_type: str | None
+
+    def exception(self) -> OpError:
+        return self.error(self.message, self.node, self.op_type)
+
+
+@dataclass
+class Context:
+    store: "Store"
+    # The cells that nodes own, by name: the store's on the host, stand-ins holding tracers in a trace.
+    cells: "dict[str, Cell]"
+    tracing: bool = False
+    # The code of the first check that failed at run time, or None to skip such checks.
+    code: "Cell | None" = None
+    codes: dict[Failure, int] = field(default_factory=dict)
+    # The first value of each cell written in the current region, by which writes are found and undone.
+    journal: "dict[Cell, Any] | None" = None
+    # Whether the code being traced may not run, in which case even a sure failure is only a code.
+    conditional: bool = False
+    # Values that stand in for large or trainable constants, by node name.
+    constants: dict[str, Any] = field(default_factory=dict)
+    differentiable: bool = False
+    max_iterations: int | None = None
+    node: str | None = None
+    op_type: str | None = None
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator["Context"]:
+        token = CURRENT.set(self)
+        try:
+            yield self
+        finally:
+            CURRENT.reset(token)
+
+    @contextlib.contextmanager
+    def rehearsal(self) -> Iterator["dict[Cell, Any]"]:
+        """Undo every write to a cell on leaving. Yields the journal of the cells written."""
+        outer, self.journal = self.journal, {}
+        journal = self.journal
+        try:
+            yield journal
+        finally:
+            self.journal = outer
+            for cell, value in journal.items():
+                cell.content = value
+
+
+CURRENT: contextvars.ContextVar[Context | None] = contextvars.ContextVar("jaxops_context", default=None)
+
+
+def current() -> Context:
+    context = CURRENT.get()
+    assert context is not None, "kernels run inside a context"
+    return context

@@ -1,0 +1,173 @@
+"""The table of kernels, and what a kernel's signature says about it."""
+
+import enum
+import functools
+import importlib.util
+import inspect
+import pkgutil
+import threading
+import typing
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from jaxops.kernels.store import CellSpec
+from jaxops.kernels.values import Cell, Resource, Variant
+from jaxops.schema import opdefs
+from jaxops.schema.opdefs import Attrs
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Role(enum.Enum):
+    """What a kernel does with an input."""
+
+    DATA = enum.auto()
+    STATIC = enum.auto()  # needs its value at trace time
+    SHAPED = enum.auto()  # needs only its shape and dtype
+    READ = enum.auto()  # reads a cell
+    WRITE = enum.auto()  # may write a cell
+    OBJECT = enum.auto()  # takes another resource, or a variant
+
+
+Static = Annotated[np.ndarray, Role.STATIC]
+Shaped = Annotated[Any, Role.SHAPED]
+ReadCell = Annotated[Cell, Role.READ]
+NumPyLike = Any  # the `xp` of a kernel: numpy or jax.numpy
+
+# Keywords that the binder supplies itself.
+SUPPLIED = ("xp", "node", "store", "cell")
+
+# Families load in this order until the wanted op is found, so the common ones come first.
+_FAMILIES = (
+    *("array", "math", "nn", "variables", "control", "random", "optimizers", "checkpoint"),
+    *("strings", "lookup", "parsing", "sparse", "image", "signal", "linalg", "codecs", "ragged"),
+    *("quantize", "rnn", "io", "summary", "queues", "data", "xla", "tpu", "trees", "embedding", "legacy"),
+)
+
+
+class Input(NamedTuple):
+    role: Role
+    kind: type | None = None  # the class of resource or variant that it must be
+
+
+def _input(annotation: Any) -> Input:
+    """The role in an annotation, looking through `list[...]` and `... | None`."""
+    if typing.get_origin(annotation) is Annotated:
+        base, role = typing.get_args(annotation)[:2]
+        if isinstance(role, Role):
+            return Input(role, base if role is Role.READ else None)
+    elif arguments := typing.get_args(annotation):
+        return _input(arguments[0])
+    elif isinstance(annotation, type) and issubclass(annotation, Resource | Variant):
+        return Input(Role.WRITE if issubclass(annotation, Cell) else Role.OBJECT, annotation)
+    return Input(Role.DATA)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One op's implementation. See `kernel` for the fields."""
+
+    op: str
+    function: Callable[..., Any]
+    host: bool | str
+    ignores: tuple[str, ...]
+    owns: Callable[[str, Attrs], CellSpec] | None
+    forwards: bool
+
+    @functools.cached_property
+    def _parameters(self) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
+        """The parameter for each input port, and the parameters that are left."""
+        rest = list(inspect.signature(self.function, eval_str=True).parameters.values())
+        taken = []
+        for port in opdefs.get(self.op).inputs:
+            if not rest or rest[0].kind > inspect.Parameter.VAR_POSITIONAL:
+                raise TypeError(f"the kernel of {self.op} has no parameter for the input {port.name!r}")
+            taken.append(rest[0] if rest[0].kind is inspect.Parameter.VAR_POSITIONAL else rest.pop(0))
+        return taken, [p for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+
+    @functools.cached_property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(_input(parameter.annotation) for parameter in self._parameters[0])
+
+    @functools.cached_property
+    def keywords(self) -> dict[str, Any]:
+        """The attributes and supplied values that it asks for, with their annotations."""
+        available = {*opdefs.get(self.op).attrs, *SUPPLIED}
+        for parameter in self._parameters[1]:
+            if parameter.name not in available and parameter.default is parameter.empty:
+                raise TypeError(f"the kernel of {self.op} asks for {parameter.name!r}, which is no attribute")
+        return {p.name: p.annotation for p in self._parameters[1] if p.name in available}
+
+    @functools.cached_property
+    def numpy_capable(self) -> bool:
+        """Whether it runs on known values without compiling anything."""
+        reads_nothing = all(given.role is Role.SHAPED for given in self.inputs)
+        return bool(self.host) or self.forwards or reads_nothing or "xp" in self.keywords
+
+    def unread_attrs(self) -> set[str]:
+        """The attributes that it neither reads nor declares irrelevant."""
+        spec = opdefs.get(self.op)
+        return spec.attrs.keys() - {*spec.port_attrs, *self.keywords, *self.ignores}
+
+
+_kernels: dict[str, Kernel] = {}
+_unloaded = list(_FAMILIES)
+_loading = threading.RLock()
+
+
+def kernel(
+    *ops: str,
+    host: bool | str = False,
+    ignores: Iterable[str] = (),
+    owns: Callable[[str, Attrs], CellSpec] | None = None,
+    forwards: bool = False,
+) -> Callable[[F], F]:
+    """Register a function as the kernel of these ops.
+
+    Inputs arrive as positional arguments, and the remaining parameters ask for attributes by name.
+    Annotate an input as `Static` if its value is needed at trace time.
+
+    host: the kernel works on NumPy arrays and cannot be traced. A string gives the reason.
+    ignores: attributes that have no bearing on the result.
+    owns: gives, from a node's name and attributes, the cell that arrives as the keyword `cell`.
+    forwards: the outputs are the inputs themselves, untouched.
+    """
+
+    def register(function: F) -> F:
+        for op in ops:
+            opdefs.get(op)
+            _kernels[op] = Kernel(op, function, host, tuple(ignores), owns, forwards)
+        return function
+
+    return register
+
+
+def find(op: str) -> Kernel | None:
+    if op not in _kernels and opdefs.find(op):
+        with _loading:
+            while op not in _kernels and _unloaded:
+                _load(_unloaded[0])
+                del _unloaded[0]
+    return _kernels.get(op)
+
+
+def all_kernels() -> dict[str, Kernel]:
+    for op in opdefs.names():
+        find(op)
+    return dict(_kernels)
+
+
+def _modules(name: str) -> Iterator[str]:
+    spec = importlib.util.find_spec(name)
+    if spec is not None:
+        yield name
+        for module in pkgutil.iter_modules(spec.submodule_search_locations or ()):
+            yield from _modules(f"{name}.{module.name}")
+
+
+def _load(family: str) -> None:
+    for name in _modules(f"{__package__}.{family}"):
+        importlib.import_module(name)

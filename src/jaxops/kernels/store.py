@@ -1,0 +1,79 @@
+"""The state that outlives one run: variables, random streams, tables, queues."""
+
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.formats.access import UNCONFINED, FileAccess
+from jaxops.kernels.values import Cell, Resource
+from jaxops.schema.dtypes import DType
+from jaxops.schema.tensors import PartialShape
+
+R = TypeVar("R", bound=Resource)
+
+
+class CellSpec(NamedTuple):
+    """A cell that belongs to a node. Nodes that give the same name share it."""
+
+    name: str
+    role: Literal["variable", "rng"]
+    dtype: DType | None = None
+    shape: PartialShape = None
+    # Its first value, from the user's seed (None if there is none). Without this it starts uninitialised.
+    initial: Callable[[int | None], Any] | None = None
+
+
+class Store:
+    """A session's state and settings. A kernel gets it by asking for the keyword `store`."""
+
+    def __init__(
+        self,
+        files: FileAccess = UNCONFINED,
+        seed: int | None = None,
+        py_funcs: Mapping[str, Callable[..., Any]] | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        self.files = files
+        self.seed = seed
+        self.py_funcs = dict(py_funcs or {})
+        self.timeout = timeout  # seconds that an op may block
+        self.cells: dict[str, Cell] = {}
+        self.resources: dict[str, Resource] = {}
+        self.constants: dict[str, Any] = {}  # device copies of large constants, by node name
+        self.lock = threading.RLock()  # held while variables are read and replaced
+        self.closed = False
+
+    def cell(self, spec: CellSpec) -> Cell:
+        cell = self.cells.get(spec.name)
+        if cell is None:
+            content = spec.initial(self.seed) if spec.initial else None
+            cell = self.cells.setdefault(spec.name, Cell(spec.name, spec.dtype, spec.shape, content))
+        return cell
+
+    def shared(self, name: str, kind: type[R], create: Callable[[], R]) -> R:
+        """The resource of this name, created on first use."""
+        with self.lock:
+            if name not in self.resources:
+                self.resources[name] = create()
+                self.resources[name].name = name
+            found = self.resources[name]
+        if not isinstance(found, kind):
+            raise InvalidArgumentError(
+                f"the resource {name!r} is a {type(found).__name__}, not a {kind.__name__}"
+            )
+        return found
+
+    def close(self) -> None:
+        self.closed = True
+        for resource in list(self.resources.values()):
+            resource.close()
+        with self.lock:
+            self.resources.clear()
+            self.cells.clear()
+            self.constants.clear()
+
+
+def shared_key(node: str, container: str, shared_name: str) -> str:
+    """The name under which a node's resource is stored."""
+    return f"{container}/{shared_name or node}" if container not in ("", "localhost") else shared_name or node

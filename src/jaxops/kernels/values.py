@@ -1,0 +1,173 @@
+"""What flows along a graph's edges.
+
+A tensor is a NumPy array when it is known at trace time, and a JAX array when it is run-time data.
+A scalar of type resource or variant is a Python object: a `Resource` or a `Variant`.
+"""
+
+import functools
+import itertools
+import warnings
+from types import ModuleType
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.errors import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from jaxops.kernels.context import CURRENT, NeedsHost
+from jaxops.schema import tensors
+from jaxops.schema.dtypes import DType
+
+Array = Any  # a NumPy array, a JAX array or a tracer
+
+_serials = itertools.count()
+
+
+class Resource:
+    """Something that ops share by handle: a variable, a table, a queue."""
+
+    name = ""
+
+    def close(self) -> None:
+        """Release files and threads, and wake whoever waits. Called when the session closes."""
+
+
+class Variant:
+    """An immutable value of type variant.
+
+    One that can live in a compiled program is registered as a pytree and, where two values of different
+    structure may meet in a branch or loop, overrides `widened`.
+    """
+
+    def zeros_like(self) -> "Variant":
+        raise InvalidArgumentError(f"a {type(self).__name__} has no zero")
+
+    def __add__(self, other: Any) -> "Variant":
+        raise InvalidArgumentError(f"a {type(self).__name__} cannot be added")
+
+    def widened(self, like: Any) -> "Self | Variant":
+        """This value, in a structure that can also hold `like`, of which only shapes may be used."""
+        return self
+
+
+class Cell(Resource):
+    """A mutable slot. Whatever a kernel stores in one is threaded through branches, loops and stages."""
+
+    def __init__(
+        self, name: str, dtype: DType | None = None, shape: tensors.PartialShape = None, content: Any = None
+    ) -> None:
+        self.name, self.dtype, self.shape = name, dtype, shape
+        self.content = content  # None until initialised
+        self.serial = next(_serials)
+
+    @property
+    def value(self) -> Any:
+        if self.content is None:
+            raise FailedPreconditionError(
+                f"the variable {self.name!r} is not initialised; run its initialiser or restore a checkpoint"
+            )
+        return self.content
+
+    @value.setter
+    def value(self, value: Any) -> None:
+        context = CURRENT.get()
+        if context is None or not context.tracing:
+            if is_traced(value):
+                raise UnimplementedError(
+                    f"cannot store a traced value in {self.name!r}; jaxops.convert threads state"
+                )
+            if isinstance(value, np.ndarray) and value.flags.writeable:
+                value = value.copy()  # it may be the caller's array
+        if context is not None and context.journal is not None:
+            context.journal.setdefault(self, self.content)
+        self.content = value
+
+    def holding(self, content: Any) -> "Cell":
+        """A separate cell with the same name and type."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, content=content, serial=next(_serials))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.name!r}>"
+
+
+def next_serial() -> int:
+    """A number above the serial of every cell that exists, and below that of every later one."""
+    return next(_serials)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_known(*values: Any) -> bool:
+    """Whether all of these can be read now, by Python or NumPy, without waiting for a device."""
+    return not any(isinstance(value, jax.Array) for value in values)
+
+
+def namespace(*values: Any) -> ModuleType:
+    """NumPy if all of these are known, else jax.numpy."""
+    return np if is_known(*values) else jnp
+
+
+def to_host(value: Any) -> Any:
+    """A JAX array as a NumPy array; anything else as it is."""
+    if not isinstance(value, jax.Array):
+        return value
+    if is_traced(value):
+        raise NeedsHost("it needs the value of a tensor that is computed at run time")
+    return np.asarray(value)
+
+
+def device_dtype(dtype: Any) -> np.dtype:
+    """The type in which JAX holds this one: 32 bits for 64 unless x64 is on."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+@functools.cache
+def warn_of_float64() -> None:
+    warnings.warn(
+        "the graph has 64-bit floats, which JAX computes in 32 bits; call it under jax.enable_x64(True), "
+        "or set jax_enable_x64, for TensorFlow's precision",
+        stacklevel=2,
+    )
+
+
+def narrowed(array: np.ndarray, what: str = "a constant") -> np.ndarray:
+    """A known array in the type that JAX would give it. An integer that does not fit is refused."""
+    dtype = device_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    with np.errstate(over="ignore"):
+        narrow = array.astype(dtype)
+    if dtype.kind not in "iu":
+        warn_of_float64()
+    elif (lost := narrow != array).any():
+        raise InvalidArgumentError(
+            f"{what} holds {array[lost].flat[0]}, which does not fit in 32 bits; "
+            "call the function under jax.enable_x64(True), or set jax_enable_x64"
+        )
+    return narrow
+
+
+def to_device(value: Any) -> Any:
+    """A numeric NumPy array as a JAX value; anything else as it is."""
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind == "O":
+        return value
+    if value.size > 1 and 0 in value.strides:  # keep a broadcast out of the program's literals
+        core = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
+        return jnp.broadcast_to(narrowed(np.array(core)), value.shape)
+    return jnp.asarray(narrowed(np.asarray(value)))
+
+
+def boxed(value: Any) -> Any:
+    """A resource or variant as an array of rank 0, which NumPy can move like any other."""
+    return tensors.object_array([value], ()) if isinstance(value, Resource | Variant) else value
+
+
+def unboxed(value: Any) -> Any:
+    return (
+        value[()] if isinstance(value, np.ndarray) and value.dtype.kind == "O" and not value.ndim else value
+    )

@@ -1,0 +1,1 @@
+"""Ops on variables, both resources and references."""

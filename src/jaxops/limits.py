@@ -1,0 +1,25 @@
+"""The sizes past which input is refused before anything is allocated. docs/loading.md states them."""
+
+import math
+import os
+from collections.abc import Iterable
+
+from jaxops.errors import ResourceExhaustedError
+
+GIB = 2**30
+
+GRAPH_FILE_BYTES = 2 * GIB  # protocol buffers cannot be larger
+TENSOR_BYTES = int(os.environ.get("JAXOPS_MAX_TENSOR_BYTES", 16 * GIB))
+ARCHIVE_BYTES = int(os.environ.get("JAXOPS_MAX_ARCHIVE_BYTES", 32 * GIB))
+CALL_DEPTH = 64
+INLINED_NODES = 2_000_000
+
+
+def check_tensor_size(shape: Iterable[int], itemsize: int = 1) -> None:
+    """Refuse a tensor that is larger than the limit."""
+    dims = [int(dim) for dim in shape]
+    if math.prod(dims) * itemsize > TENSOR_BYTES:
+        raise ResourceExhaustedError(
+            f"a tensor of shape {dims} is past the limit of {TENSOR_BYTES:,} bytes; "
+            "set JAXOPS_MAX_TENSOR_BYTES to raise it"
+        )

@@ -1,0 +1,1 @@
+"""The ways to run a graph: eager calls, Session, converted functions and loaded models."""

@@ -1,0 +1,1 @@
+"""TensorFlow's vocabulary: messages, dtypes, tensors, attributes and OpDefs. Nothing here needs JAX."""
