@@ -4,7 +4,7 @@ docs/adding-an-op.md is the guide.
 """
 
 from jaxops.kernels.checks import check, require
-from jaxops.kernels.registry import NumPyLike, ReadCell, Shaped, Static, kernel
+from jaxops.kernels.registry import NumPyLike, Offset, ReadCell, Shaped, Static, kernel
 from jaxops.kernels.store import CellSpec, Store
 from jaxops.kernels.values import Array, Cell, Resource, Variant, is_known, namespace
 
@@ -13,6 +13,7 @@ __all__ = [
     "Cell",
     "CellSpec",
     "NumPyLike",
+    "Offset",
     "ReadCell",
     "Resource",
     "Shaped",

@@ -26,6 +26,7 @@ class Role(enum.Enum):
 
     DATA = enum.auto()
     STATIC = enum.auto()  # needs its value at trace time
+    OFFSET = enum.auto()  # does better with its value at trace time, but can do without
     SHAPED = enum.auto()  # needs only its shape and dtype
     READ = enum.auto()  # reads a cell
     WRITE = enum.auto()  # may write a cell
@@ -33,6 +34,7 @@ class Role(enum.Enum):
 
 
 Static = Annotated[np.ndarray, Role.STATIC]
+Offset = Annotated[Any, Role.OFFSET]
 Shaped = Annotated[Any, Role.SHAPED]
 ReadCell = Annotated[Cell, Role.READ]
 NumPyLike = Any  # the `xp` of a kernel: numpy or jax.numpy

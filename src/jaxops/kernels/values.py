@@ -21,6 +21,9 @@ from jaxops.schema.dtypes import DType
 
 Array = Any  # a NumPy array, a JAX array or a tracer
 
+# Fills the unused end of a list of indices that was padded to a static length. It selects no row.
+PADDING_INDEX = -(2**31)
+
 _serials = itertools.count()
 
 
