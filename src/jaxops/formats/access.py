@@ -33,10 +33,21 @@ def translated_errors(path: PathLike) -> Iterator[None]:
 def canonical(path: PathLike) -> str:
     """An absolute path or URL with no `..` and no symbolic link."""
     text = os.fsdecode(path)
+    if "\0" in text:
+        raise errors.InvalidArgumentError(f"the path {text!r} holds a NUL character")
     scheme, separator, rest = text.partition("://")
     if not separator or scheme == "file":
         return os.path.realpath(rest if separator else text)
     return f"{scheme}://{posixpath.normpath('/' + rest).lstrip('/')}"
+
+
+def is_remote(path: PathLike) -> bool:
+    return "://" in canonical(path)
+
+
+def draft_name(path: str) -> str:
+    """An unused name beside `path`, for what will replace it."""
+    return f"{path}.tempstate{os.urandom(6).hex()}"
 
 
 def _inside(path: str, root: str) -> bool:
@@ -51,6 +62,15 @@ class FileAccess:
     ) -> None:
         self._write = None if write is None else [canonical(root) for root in write]
         self._read = None if read is None else [*map(canonical, read), *(self._write or ())]
+        self._checkpoints: set[str] = set()
+
+    def allow_checkpoint(self, prefix: PathLike) -> None:
+        """Let this checkpoint be restored, wherever its files lie, without opening them to other ops."""
+        self._checkpoints.add(canonical(prefix))
+
+    def for_checkpoint(self, prefix: PathLike) -> "FileAccess":
+        """The access with which to read the checkpoint at this prefix."""
+        return UNCONFINED if canonical(prefix) in self._checkpoints else self
 
     def allows(self, path: PathLike, write: bool = False) -> bool:
         roots = self._write if write else self._read
@@ -81,6 +101,70 @@ class FileAccess:
         system, inner = self.resolve(path, write=mode != "rb")
         with translated_errors(path):
             return system.open(inner, mode)
+
+    def read(self, path: PathLike, limit: int | None = None) -> bytes:
+        """A whole file. One of more than `limit` bytes is refused unread."""
+        if limit is not None and (size := self.size(path)) > limit:
+            raise errors.ResourceExhaustedError(
+                f"{os.fsdecode(path)} has {size:,} bytes, past the limit of {limit:,} for such a file"
+            )
+        with self.open(path) as file, translated_errors(path):
+            return file.read()
+
+    def size(self, path: PathLike) -> int:
+        system, inner = self.resolve(path)
+        with translated_errors(path):
+            return system.size(inner)
+
+    def is_file(self, path: PathLike) -> bool:
+        system, inner = self.resolve(path)
+        return system.isfile(inner)
+
+    def is_folder(self, path: PathLike) -> bool:
+        system, inner = self.resolve(path)
+        return system.isdir(inner)
+
+    def names(self, folder: PathLike) -> list[str]:
+        """The names in a folder, sorted; none if there is no such folder."""
+        system, inner = self.resolve(folder)
+        with translated_errors(folder):
+            found = system.ls(inner, detail=False) if system.isdir(inner) else []
+        return sorted(posixpath.basename(path.rstrip("/")) for path in found if path.rstrip("/") != inner)
+
+    def make_folder(self, folder: PathLike) -> None:
+        if not (self.allows(folder) and self.is_folder(folder)):
+            system, inner = self.resolve(folder, write=True)
+            with translated_errors(folder):
+                system.makedirs(inner, exist_ok=True)
+
+    def move(self, source: PathLike, target: PathLike) -> None:
+        """Rename a file over any that has the name."""
+        (system, old), (_, new) = self.resolve(source, write=True), self.resolve(target, write=True)
+        with translated_errors(source):
+            (system.mv if is_remote(source) else os.replace)(old, new)
+
+    def remove(self, path: PathLike) -> None:
+        """Delete a file, if it is there."""
+        system, inner = self.resolve(path, write=True)
+        with translated_errors(path), contextlib.suppress(FileNotFoundError):
+            system.rm_file(inner)
+
+    @contextlib.contextmanager
+    def replacing(self, path: PathLike) -> Iterator[IO[bytes]]:
+        """A file to write, which takes the place of `path` only once it is whole and on the disk."""
+        self.resolve(path, write=True)
+        draft = draft_name(canonical(path))
+        try:
+            with translated_errors(path), UNCONFINED.open(draft, "wb") as file:
+                yield file
+                if not is_remote(path):
+                    file.flush()
+                    os.fsync(file.fileno())
+            UNCONFINED.move(draft, canonical(path))
+        except BaseException:
+            with contextlib.suppress(errors.OpError):
+                UNCONFINED.remove(draft)
+            raise
 
 
 UNCONFINED = FileAccess()
