@@ -1,0 +1,76 @@
+"""Ops that permute axes, or the elements along an axis."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, require
+from jaxops.kernels.array.arguments import as_index, axis_in, require_rank, require_same_shape, vector
+from jaxops.kernels.values import is_traced
+
+
+@kernel("Transpose")
+def transpose(x: Array, perm: Static, *, xp: NumPyLike) -> Array:
+    axes = [axis_in(axis, x.ndim, "an entry of perm") for axis in vector(perm, "perm")]
+    whole = sorted(axes) == list(range(x.ndim))
+    require(whole, f"perm = {perm.tolist()} is no permutation of the axes of shape {list(x.shape)}")
+    return xp.transpose(x, axes)
+
+
+@kernel("ConjugateTranspose")
+def conjugate_transpose(x: Array, perm: Static, *, xp: NumPyLike) -> Array:
+    return transpose(xp.conj(x) if x.dtype.kind == "c" else x, perm, xp=xp)
+
+
+@kernel("InvertPermutation")
+def invert_permutation(x: Array, *, xp: NumPyLike) -> Array:
+    require_rank(x, "the permutation", 1, 1)
+    inverse = xp.argsort(x)
+    check(x[inverse] == xp.arange(x.size), "it is not given a permutation of [0, {})", x.size)
+    return inverse
+
+
+@kernel("Reverse")
+def reverse(tensor: Array, dims: Static, *, xp: NumPyLike) -> Array:
+    if not tensor.ndim:
+        return tensor
+    require_same_shape(dims.shape, [tensor.ndim], "dims")
+    return xp.flip(tensor, tuple(np.flatnonzero(dims).tolist()))
+
+
+@kernel("ReverseV2")
+def reverse_v2(tensor: Array, axis: Static, *, xp: NumPyLike) -> Array:
+    if not tensor.ndim or not tensor.size:
+        return tensor  # TensorFlow does not look at the axes then
+    axes = [axis_in(each, tensor.ndim) for each in vector(axis, "axis")]
+    require(len(set(axes)) == len(axes), f"axis = {axis.tolist()} names an axis twice")
+    return xp.flip(tensor, tuple(axes))
+
+
+@kernel("ReverseSequence")
+def reverse_sequence(
+    input: Array, seq_lengths: Array, *, seq_dim: int, batch_dim: int, xp: NumPyLike
+) -> Array:
+    require(
+        seq_dim != batch_dim and min(seq_dim, batch_dim) >= 0 and max(seq_dim, batch_dim) < input.ndim,
+        f"seq_dim = {seq_dim} and batch_dim = {batch_dim} must be two axes of shape {list(input.shape)}",
+    )
+    require_same_shape(seq_lengths.shape, [input.shape[batch_dim]], "seq_lengths")
+    size = input.shape[seq_dim]
+    fits = (seq_lengths >= 0) & (seq_lengths <= size)
+    check(fits, "seq_lengths{at} = {} is not in [0, {}]", seq_lengths, size)
+    lengths, steps = seq_lengths.clip(0, size)[:, None], xp.arange(size)
+    sources = xp.where(steps < lengths, lengths - 1 - steps, steps)
+    sequences = xp.moveaxis(input, (batch_dim, seq_dim), (0, 1))
+    return xp.moveaxis(sequences[xp.arange(len(sources))[:, None], sources], (0, 1), (batch_dim, seq_dim))
+
+
+@kernel("Roll")
+def roll(input: Array, shift: Offset, axis: Static, *, xp: NumPyLike) -> Array:
+    require_rank(input, "input", 1)
+    require_rank(shift, "shift", 0, 1)
+    require_same_shape(axis.shape, shift.shape, "axis")
+    shifts = jnp.ravel(as_index(shift)) if is_traced(shift) else np.ravel(shift).tolist()
+    for by, along in zip(shifts, axis.ravel().tolist()):
+        along = axis_in(along, input.ndim)
+        input = xp.roll(input, by % (input.shape[along] or 1), along)
+    return input

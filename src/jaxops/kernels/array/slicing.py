@@ -1,0 +1,236 @@
+"""Reading and replacing a strided window of a tensor, whose position may be run-time data."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, require
+from jaxops.kernels.array.arguments import as_index, require_same_shape, sizes, vector, zeros
+from jaxops.kernels.context import NeedsHost
+from jaxops.kernels.values import is_traced
+
+
+class Span(NamedTuple):
+    """The positions that a window takes along one axis."""
+
+    start: Any  # an int or, with a step of 1, a tracer
+    length: int
+    step: int = 1
+
+    @property
+    def extent(self) -> int:
+        return (self.length - 1) * abs(self.step) + 1 if self.length else 0
+
+    @property
+    def lowest(self) -> Any:
+        return self.start if self.step > 0 else self.start - self.extent + 1
+
+
+class Window(NamedTuple):
+    spans: list[Span]  # one for each axis of the tensor
+    shape: list[int]  # with new axes added and indexed ones dropped
+
+    def read(self, tensor: Array, xp: NumPyLike) -> Array:
+        if xp is np:
+            return tensor[self._slices()].reshape(self.shape)
+        if 0 in self.shape or not tensor.size:
+            return jnp.zeros(self.shape, tensor.dtype)
+        starts, extents = [s.lowest for s in self.spans], [s.extent for s in self.spans]
+        if any(map(is_traced, starts)):
+            tensor = lax.dynamic_slice(tensor, self._starts(), extents, allow_negative_indices=False)
+            starts = [0] * tensor.ndim
+        limits = [start + extent for start, extent in zip(starts, extents)]
+        strides = [abs(span.step) for span in self.spans]
+        if extents != list(tensor.shape) or max(strides, default=1) > 1:
+            tensor = lax.slice(tensor, starts, limits, strides if max(strides) > 1 else None)
+        return self._flipped(tensor).reshape(self.shape)
+
+    def replaced(self, tensor: Array, value: Array, xp: NumPyLike) -> Array:
+        """A copy of the tensor with `value`, of the window's shape, in the window."""
+        if not value.size or not tensor.size:
+            return tensor
+        value = value.reshape([span.length for span in self.spans])
+        if xp is np:
+            tensor = tensor.copy()
+            tensor[self._slices()] = value
+            return tensor
+        value, starts = self._flipped(value), self._starts()
+        gaps = [(0, 0, abs(span.step) - 1) for span in self.spans]
+        if any(gap for _, _, gap in gaps):
+            between = lax.dynamic_slice(tensor, starts, [span.extent for span in self.spans])
+            chosen = lax.pad(jnp.ones(value.shape, bool), False, gaps)
+            value = lax.select(chosen, lax.pad(value, jnp.zeros((), value.dtype), gaps), between)
+        return lax.dynamic_update_slice(tensor, value, starts, allow_negative_indices=False)
+
+    def _slices(self) -> tuple[Any, ...]:
+        stops = [span.start + span.length * span.step for span in self.spans]
+        slices = [slice(s.start, stop if stop >= 0 else None, s.step) for s, stop in zip(self.spans, stops)]
+        return (*slices, ...)  # the ellipsis keeps a result of rank 0 an array
+
+    def _starts(self) -> list[Array]:
+        starts = [span.lowest for span in self.spans]
+        dtype = jnp.result_type(np.int32, *filter(is_traced, starts))
+        return [start.astype(dtype) if is_traced(start) else dtype.type(start) for start in starts]
+
+    def _flipped(self, value: Array) -> Array:
+        axes = [axis for axis, span in enumerate(self.spans) if span.step < 0]
+        return lax.rev(value, axes) if axes else value
+
+
+def _entries(offsets: Array, name: str) -> list[Any]:
+    """A vector's entries: ints where they are known, else tracers."""
+    require(offsets.ndim == 1, f"{name} must be a vector, not of shape {list(offsets.shape)}")
+    return list(as_index(offsets)) if is_traced(offsets) else np.asarray(offsets).tolist()
+
+
+def _indexed(index: Any, size: int, axis: int) -> Span:
+    check(
+        (index >= -size) & (index < size),
+        "index {} is out of bounds for dimension {} of size {}",
+        index,
+        axis,
+        size,
+    )
+    if is_traced(index):
+        return Span(jnp.where(index < 0, index + size, index), 1)
+    return Span(index % (size or 1), 1)
+
+
+def _ranged(begin: Any, end: Any, step: int, size: int) -> Span:
+    if is_traced(begin) or is_traced(end):
+        raise NeedsHost("the size of the slice depends on a tensor that is computed at run time")
+    taken = range(size)[begin:end:step]
+    return Span(taken.start if taken else 0, len(taken), step if len(taken) > 1 else 1)
+
+
+def strided_window(
+    shape: Sequence[int],
+    begin: Array,
+    end: Array,
+    strides: np.ndarray,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> Window:
+    """The window that StridedSlice's arguments select from a tensor of this shape."""
+    begins, ends, steps = _entries(begin, "begin"), _entries(end, "end"), vector(strides, "strides")
+    require(
+        len(begins) == len(ends) == len(steps) < 32,
+        f"begin, end and strides have {len(begins)}, {len(ends)} and {len(steps)} entries, "
+        "but must have the same number, below 32",
+    )
+    require(not ellipsis_mask & (ellipsis_mask - 1), "a slice may hold only one ellipsis")
+    consumed = sum(not (ellipsis_mask | new_axis_mask) >> entry & 1 for entry in range(len(steps)))
+    require(consumed <= len(shape), f"{consumed} indices are too many for shape {list(shape)}")
+    window = Window([], [])
+
+    def take_whole(count: int) -> None:
+        for size in shape[len(window.spans) :][:count]:
+            window.spans.append(Span(0, size))
+            window.shape.append(size)
+
+    for entry, step in enumerate(steps):
+        bit, axis = 1 << entry, len(window.spans)
+        if ellipsis_mask & bit:
+            take_whole(len(shape) - consumed)
+        elif new_axis_mask & bit:
+            window.shape.append(1)
+        elif shrink_axis_mask & bit:
+            require(step > 0, f"strides[{entry}] = {step}, but a single index takes a stride of 1")
+            window.spans.append(_indexed(begins[entry], shape[axis], axis))
+        else:
+            require(step, f"strides[{entry}] must not be zero")
+            first, last = None if begin_mask & bit else begins[entry], None if end_mask & bit else ends[entry]
+            window.spans.append(_ranged(first, last, step, shape[axis]))
+            window.shape.append(window.spans[-1].length)
+    take_whole(len(shape))
+    return window
+
+
+@kernel("StridedSlice")
+def strided_slice(
+    input: Array,
+    begin: Offset,
+    end: Offset,
+    strides: Static,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+    xp: NumPyLike,
+) -> Array:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    return strided_window(input.shape, begin, end, strides, *masks).read(input, xp)
+
+
+@kernel("StridedSliceGrad")
+def strided_slice_grad(
+    shape: Static,
+    begin: Offset,
+    end: Offset,
+    strides: Static,
+    dy: Array,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+    xp: NumPyLike,
+) -> Array:
+    dims = sizes(shape, "shape")
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    window = strided_window(dims, begin, end, strides, *masks)
+    require_same_shape(dy.shape, window.shape, "dy")
+    return window.replaced(zeros(dims, dy.dtype, xp), dy, xp)
+
+
+@kernel("TensorStridedSliceUpdate")
+def strided_slice_update(
+    input: Array,
+    begin: Offset,
+    end: Offset,
+    strides: Static,
+    value: Array,
+    *,
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+    xp: NumPyLike,
+) -> Array:
+    masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    window = strided_window(input.shape, begin, end, strides, *masks)
+    if 0 in window.shape:
+        return input  # TensorFlow does not look at the value then
+    while value.ndim > len(window.shape) and value.shape[0] == 1:
+        value = value.reshape(value.shape[1:])
+    return window.replaced(input, xp.broadcast_to(value, window.shape), xp)
+
+
+@kernel("Slice")
+def slice_(input: Array, begin: Offset, size: Static, *, xp: NumPyLike) -> Array:
+    starts, lengths = _entries(begin, "begin"), vector(size, "size")
+    require(
+        len(starts) == len(lengths) == input.ndim,
+        f"begin and size have {len(starts)} and {len(lengths)} entries for shape {list(input.shape)}",
+    )
+    spans = []
+    for axis, (start, length, dim) in enumerate(zip(starts, lengths, input.shape)):
+        if length == -1:
+            if is_traced(start):
+                raise NeedsHost("the size of the slice depends on a tensor that is computed at run time")
+            length = min(max(dim - start, 0), dim)
+        require(0 <= length <= dim, f"size[{axis}] = {length} is not in [0, {dim}]")
+        room = dim - length
+        check((start >= 0) & (start <= room), "begin[{}] = {} is not in [0, {}]", axis, start, room)
+        spans.append(Span(start if is_traced(start) else min(max(start, 0), room), length))
+    return Window(spans, [span.length for span in spans]).read(input, xp)
