@@ -1,0 +1,1 @@
+"""Arithmetic, comparisons, reductions, matrix products, segments and special functions."""

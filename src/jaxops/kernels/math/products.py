@@ -1,0 +1,47 @@
+"""Products of matrices and of vectors."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, NumPyLike, kernel, require
+
+
+def _shapes(a: Array, b: Array) -> str:
+    return f"{list(a.shape)} and {list(b.shape)}"
+
+
+@kernel("MatMul", ignores=["grad_a", "grad_b"])
+def mat_mul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    require(a.ndim == b.ndim == 2, f"a and b must be matrices, not of shapes {_shapes(a, b)}")
+    return lax.dot_general(a, b, (((0 if transpose_a else 1,), (1 if transpose_b else 0,)), ((), ())))
+
+
+@kernel("SparseMatMul", ignores=["a_is_sparse", "b_is_sparse"])
+def sparse_mat_mul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
+    a, b = a.astype(np.float32), b.astype(np.float32)
+    return mat_mul(a, b, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+@kernel("BatchMatMulV2", "BatchMatMulV3", ignores=["grad_x", "grad_y"])
+def batch_mat_mul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: np.dtype | None = None) -> Array:
+    require(min(x.ndim, y.ndim) >= 2, f"x and y must have rank 2 or more, not shapes {_shapes(x, y)}")
+    x, y = (x.mT.conj() if adj_x else x), (y.mT.conj() if adj_y else y)
+    if Tout is not None and x.dtype != y.dtype:
+        x, y = x.astype(Tout), y.astype(Tout)
+    return jnp.matmul(x, y, preferred_element_type=Tout)
+
+
+@kernel("BatchMatMul", ignores=["grad_x", "grad_y"])
+def batch_mat_mul_v1(x: Array, y: Array, *, adj_x: bool, adj_y: bool) -> Array:
+    require(x.shape[:-2] == y.shape[:-2], f"the batch dimensions of {_shapes(x, y)} must be equal")
+    return batch_mat_mul(x, y, adj_x=adj_x, adj_y=adj_y)
+
+
+@kernel("Cross")
+def cross(a: Array, b: Array, *, xp: NumPyLike) -> Array:
+    require(
+        a.shape == b.shape and a.shape[-1:] == (3,),
+        f"a and b must have one shape that ends in 3, not {_shapes(a, b)}",
+    )
+    return xp.roll(a, -1, -1) * xp.roll(b, 1, -1) - xp.roll(a, 1, -1) * xp.roll(b, -1, -1)

@@ -1,0 +1,107 @@
+"""Reductions over axes."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.kernels import Array, NumPyLike, Static, kernel, require
+from jaxops.kernels.math.arithmetic import truncated_quotient
+from jaxops.kernels.math.numbers import bounds, is_complex, is_integer, widened
+from jaxops.kernels.values import device_dtype
+
+
+def _normalized(axis: int, rank: int) -> int:
+    require(-rank <= axis < rank, f"axis {axis} is not in [{-rank}, {rank})")
+    return axis % rank
+
+
+def single_axis(axis: np.ndarray, x: Array) -> int:
+    """An input that names one axis of x, as a number from 0."""
+    require(axis.ndim == 0, f"the axis must be a scalar, not of shape {list(axis.shape)}")
+    return _normalized(int(axis), x.ndim)
+
+
+def _axes(indices: np.ndarray, x: Array) -> tuple[int, ...]:
+    axes = tuple(_normalized(axis, x.ndim) for axis in indices.ravel().tolist())
+    require(len(set(axes)) == len(axes), f"the axes {indices.tolist()} name a dimension twice")
+    return axes
+
+
+@kernel("Sum")
+def reduce_sum(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    x = widened(input)
+    return xp.sum(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
+
+
+@kernel("Prod")
+def reduce_prod(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    x = widened(input)
+    return xp.prod(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
+
+
+@kernel("Max")
+def reduce_max(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    initial = None if input.size else bounds(input.dtype)[0]
+    return xp.max(input, _axes(reduction_indices, input), keepdims=keep_dims, initial=initial)
+
+
+@kernel("Min")
+def reduce_min(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    initial = None if input.size else bounds(input.dtype)[1]
+    return xp.min(input, _axes(reduction_indices, input), keepdims=keep_dims, initial=initial)
+
+
+@kernel("All")
+def reduce_all(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    return xp.all(input, _axes(reduction_indices, input), keepdims=keep_dims)
+
+
+@kernel("Any")
+def reduce_any(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    return xp.any(input, _axes(reduction_indices, input), keepdims=keep_dims)
+
+
+def _integer_mean(x: Array, axes: tuple[int, ...], count: int, xp: NumPyLike) -> Array:
+    """TensorFlow sums in 64 bits and rounds toward zero."""
+    wide = np.dtype(np.uint64 if x.dtype.kind == "u" else np.int64)
+    if xp is np or device_dtype(wide) == wide:
+        return truncated_quotient(xp.sum(x, axes, wide, keepdims=True), wide.type(count))
+    # In 32 bits the sum wraps, but its distance from a float estimate does not.
+    narrow = device_dtype(wide)
+    estimate = jnp.mean(x, axes, np.float32, keepdims=True).astype(narrow)
+    excess = (jnp.sum(x, axes, narrow, keepdims=True) - estimate * count).astype(np.int32)
+    floor = estimate + (excess // count).astype(narrow)
+    return floor + ((floor < 0) & (excess % count != 0)).astype(narrow)
+
+
+@kernel("Mean")
+def reduce_mean(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    axes = _axes(reduction_indices, input)
+    count = math.prod(input.shape[axis] for axis in axes)
+    if not is_integer(input):
+        return xp.sum(widened(input), axes, keepdims=keep_dims) / count
+    mean = _integer_mean(input, axes, count or 1, xp)
+    return mean if keep_dims else xp.squeeze(mean, axes)
+
+
+@kernel("EuclideanNorm")
+def euclidean_norm(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
+    x = widened(input)
+    squares = (x * xp.conj(x)).real if is_complex(x) else x * x
+    return xp.sqrt(reduce_sum(squares, reduction_indices, keep_dims=keep_dims, xp=xp))
+
+
+def _without_nan(x: Array, filler: float, xp: NumPyLike) -> Array:
+    """TensorFlow's search passes over NaN, where NumPy's and JAX's stops at it."""
+    return x if x.dtype.kind in "biu" else xp.where(xp.isnan(x), x.dtype.type(filler), x)
+
+
+@kernel("ArgMax")
+def arg_max(input: Array, dimension: Static, *, xp: NumPyLike) -> Array:
+    return xp.argmax(_without_nan(input, -np.inf, xp), single_axis(dimension, input))
+
+
+@kernel("ArgMin")
+def arg_min(input: Array, dimension: Static, *, xp: NumPyLike) -> Array:
+    return xp.argmin(_without_nan(input, np.inf, xp), single_axis(dimension, input))

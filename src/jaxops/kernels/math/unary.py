@@ -1,0 +1,66 @@
+"""Elementary functions of one operand, and their gradient ops."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, NumPyLike, kernel, namespace, require
+from jaxops.kernels.math.derivatives import derivatives
+from jaxops.kernels.math.numbers import is_complex, is_integer, widened
+
+kernel("Neg")(lambda x, *, xp: xp.negative(x))
+kernel("Sign")(lambda x, *, xp: xp.sign(x))
+kernel("Square")(lambda x, *, xp: xp.square(x))
+kernel("Sqrt")(lambda x, *, xp: xp.sqrt(x))
+kernel("Inv", "Reciprocal")(lambda x, *, xp: xp.reciprocal(x))
+kernel("Floor")(lambda x, *, xp: xp.floor(x))
+kernel("Ceil")(lambda x, *, xp: xp.ceil(x))
+kernel("Rint", "Round")(lambda x, *, xp: x if is_integer(x) else xp.rint(x))
+kernel("Exp")(lambda x, *, xp: xp.exp(x))
+kernel("Log")(lambda x, *, xp: xp.log(x))
+kernel("Sin")(lambda x, *, xp: xp.sin(x))
+kernel("Cos")(lambda x, *, xp: xp.cos(x))
+kernel("Tan")(lambda x, *, xp: xp.tan(x))
+kernel("Asin")(lambda x, *, xp: xp.arcsin(x))
+kernel("Acos")(lambda x, *, xp: xp.arccos(x))
+kernel("Atan")(lambda x, *, xp: xp.arctan(x))
+kernel("Sinh")(lambda x, *, xp: xp.sinh(x))
+kernel("Cosh")(lambda x, *, xp: xp.cosh(x))
+kernel("Tanh")(lambda x, *, xp: xp.tanh(x))
+kernel("Asinh")(lambda x, *, xp: xp.arcsinh(x))
+kernel("Acosh")(lambda x, *, xp: xp.arccosh(x))
+kernel("Atanh")(lambda x, *, xp: xp.arctanh(x))
+kernel("Expm1")(lambda x, *, xp: xp.expm1(x))
+kernel("Log1p")(lambda x, *, xp: xp.log1p(x))
+kernel("Rsqrt")(lambda x, *, xp: np.reciprocal(np.sqrt(x)) if xp is np else lax.rsqrt(x))
+
+
+@derivatives(lambda t, y, x: t * jnp.sign(x))
+def absolute(x: Array) -> Array:
+    return namespace(x).abs(x)
+
+
+kernel("Abs")(lambda x, *, xp: absolute(x))
+
+
+@kernel("Sigmoid")
+def sigmoid(x: Array, *, xp: NumPyLike) -> Array:
+    return 1 / (1 + np.exp(-widened(x))) if xp is np else lax.logistic(widened(x))
+
+
+def _gradient_op(*ops: str, rule: Callable[[Array, Array], Array]) -> None:
+    """Register the gradient of a function whose derivative follows from its result y."""
+
+    @kernel(*ops)
+    def gradient(y: Array, dy: Array, *, xp: NumPyLike) -> Array:
+        require(y.size == dy.size, f"y and dy must have one size, not {list(y.shape)} and {list(dy.shape)}")
+        return rule(widened(xp.conj(y) if is_complex(y) else y), widened(dy).reshape(y.shape))
+
+
+_gradient_op("TanhGrad", rule=lambda y, dy: dy * (1 - y * y))
+_gradient_op("SigmoidGrad", rule=lambda y, dy: dy * y * (1 - y))
+_gradient_op("SqrtGrad", rule=lambda y, dy: 0.5 * dy / y)
+_gradient_op("RsqrtGrad", rule=lambda y, dy: -0.5 * (dy * y) * (y * y))
+_gradient_op("InvGrad", "ReciprocalGrad", rule=lambda y, dy: -dy * y * y)
