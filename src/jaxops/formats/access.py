@@ -150,16 +150,22 @@ class FileAccess:
             system.rm_file(inner)
 
     @contextlib.contextmanager
+    def creating(self, path: PathLike) -> Iterator[IO[bytes]]:
+        """A file to write, which is on the disk when the block ends."""
+        with translated_errors(path), self.open(path, "wb") as file:
+            yield file
+            if not is_remote(path):
+                file.flush()
+                os.fsync(file.fileno())
+
+    @contextlib.contextmanager
     def replacing(self, path: PathLike) -> Iterator[IO[bytes]]:
-        """A file to write, which takes the place of `path` only once it is whole and on the disk."""
+        """A file to write, which takes the place of `path` only once it is whole."""
         self.resolve(path, write=True)
         draft = draft_name(canonical(path))
         try:
-            with translated_errors(path), UNCONFINED.open(draft, "wb") as file:
+            with UNCONFINED.creating(draft) as file:
                 yield file
-                if not is_remote(path):
-                    file.flush()
-                    os.fsync(file.fileno())
             UNCONFINED.move(draft, canonical(path))
         except BaseException:
             with contextlib.suppress(errors.OpError):

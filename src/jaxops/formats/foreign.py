@@ -2,7 +2,7 @@
 
 import re
 
-from jaxops.errors import InvalidArgumentError
+from jaxops.errors import InvalidArgumentError, OpError
 
 HEAD_BYTES = 512
 
@@ -25,8 +25,8 @@ _KINDS = (
 )
 
 
-def refuse_foreign(head: bytes, name: str) -> None:
+def refuse_foreign(head: bytes, name: str, error: type[OpError] = InvalidArgumentError) -> None:
     """Raise if a file that starts with these bytes is of a known kind that jaxops cannot use."""
     for pattern, explanation in _KINDS:
         if re.match(pattern, head[:HEAD_BYTES], re.DOTALL):
-            raise InvalidArgumentError(f"{name} {explanation}")
+            raise error(f"{name} {explanation}")

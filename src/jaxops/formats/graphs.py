@@ -11,7 +11,7 @@ from jaxops.errors import DataLossError, InvalidArgumentError, NotFoundError, Re
 from jaxops.formats.access import UNCONFINED, PathLike
 from jaxops.formats.foreign import refuse_foreign
 from jaxops.formats.locating import Location, locate
-from jaxops.formats.text import parse_text
+from jaxops.formats.text import decode_text, parse_text
 from jaxops.schema import messages
 from jaxops.schema.messages import Message
 
@@ -38,11 +38,7 @@ def _plausible(message: Message) -> bool:
 
 
 def _from_text(data: bytes, name: str) -> Message:
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidArgumentError(f"{name}, line {line}: the text is not UTF-8; save it as UTF-8") from None
+    text = decode_text(data, name)
     for field in _FIELD.finditer(text):
         for kind in _KINDS:
             if field[1] in getattr(messages, kind).DESCRIPTOR.fields_by_name:

@@ -1,20 +1,18 @@
 """Finds the graph file in whatever the user named: a file, a folder, an archive or a checkpoint's prefix."""
 
-import os
 import posixpath
-import re
 import tempfile
 from dataclasses import dataclass
 
-from jaxops.errors import InvalidArgumentError, NotFoundError, OpError
+from jaxops.errors import InvalidArgumentError, NotFoundError
 from jaxops.formats import foreign
 from jaxops.formats.access import UNCONFINED, PathLike
-from jaxops.schema.names import suggest
+from jaxops.formats.checkpoints import checkpoint_prefix, latest_checkpoint
+from jaxops.formats.paths import absolute, missing
 
 SAVED_MODEL_FILES = ("saved_model.pb", "saved_model.pbtxt")
 _NOT_GRAPHS = ("fingerprint.pb", "keras_metadata.pb", "tfhub_module.pb")
 _FOREIGN_SUFFIXES = (".h5", ".hdf5", ".keras", ".tflite", ".onnx")
-_CHECKPOINT_SUFFIX = re.compile(r"\.(index|meta|data-\d{5}-of-\d{5})$")
 _NESTING = 8
 
 
@@ -36,31 +34,7 @@ class Location:
             self.unpacked.cleanup()
 
 
-def absolute(path: PathLike) -> str:
-    """A path that survives a change of directory. Links stay, as a linked file's neighbours are its link's."""
-    text = os.fsdecode(path).removeprefix("file://")
-    return text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text))
-
-
-def checkpoint_prefix(path: str) -> str:
-    """The prefix of the checkpoint to which a file belongs."""
-    return _CHECKPOINT_SUFFIX.sub("", path)
-
-
-def missing(path: str, what: str) -> NotFoundError:
-    folder, name = posixpath.split(path)
-    try:
-        near = suggest(name, UNCONFINED.names(folder))
-    except OpError:
-        near = ""
-    return NotFoundError(
-        f"there is no {what} at {path}{near if 'did you mean' in near else '; check the path'}"
-    )
-
-
 def _in_folder(folder: str, shown: str, depth: int = 0) -> str:
-    from jaxops.formats.checkpoints import latest_checkpoint
-
     names = [name for name in UNCONFINED.names(folder) if not name.startswith((".", "__MACOSX"))]
     for name in SAVED_MODEL_FILES:
         if name in names:
@@ -72,8 +46,8 @@ def _in_folder(folder: str, shown: str, depth: int = 0) -> str:
                 return f"{folder}/{version}/{name}"
     if any(name.endswith(".meta") for name in names):
         latest = latest_checkpoint(folder)
-        if latest and UNCONFINED.is_file(f"{latest}.meta"):
-            return f"{latest}.meta"
+        if latest and UNCONFINED.is_file(meta := latest.partition("-?????-of-")[0] + ".meta"):
+            return meta
     graphs = [name for name in names if name.endswith((".pb", ".pbtxt", ".meta")) and name not in _NOT_GRAPHS]
     graphs = graphs or [name for name in names if name.endswith(_FOREIGN_SUFFIXES)][:1]
     if len(graphs) == 1:

@@ -23,6 +23,14 @@ _PLAIN_FIELD = re.compile(r'(\w+): "(.*)"')
 _MARK = "\x01"  # starts the stand-in name of a skimmed node
 
 
+def decode_text(data: bytes, name: str) -> str:
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(f"{name}, line {line}: the text is not UTF-8; save it as UTF-8") from None
+
+
 def _library_parse(text: str, message: Message) -> Message:
     return text_format.Parse(text, message, allow_unknown_field=True)
 
