@@ -8,6 +8,7 @@ import numpy as np
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Shaped, Static, kernel, require
 from jaxops.kernels.array.arguments import as_index, axis_in, require_rank, scalar, sizes
+from jaxops.kernels.array.guards import without_gradient
 from jaxops.schema import dtypes, tensors
 from jaxops.schema.dtypes import DType
 
@@ -81,4 +82,4 @@ def one_hot(
         return xp.broadcast_to(off_value, (*indices.shape[:axis], count, *indices.shape[axis:]))
     classes = xp.arange(count, dtype=np.int32)
     hot = xp.expand_dims(as_index(indices), axis) == classes.reshape(count, *[1] * (indices.ndim - axis))
-    return xp.where(hot, on_value, off_value)
+    return xp.where(hot, without_gradient(on_value), without_gradient(off_value))

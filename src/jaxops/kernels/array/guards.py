@@ -22,11 +22,16 @@ def guarantee_const(input: Array, *, T: DType, xp: NumPyLike) -> Array:
     return input
 
 
+def without_gradient(value: Array) -> Array:
+    """For an input that TensorFlow gives no gradient, such as the value that a tensor is padded with."""
+    return lax.stop_gradient(value) if is_traced(value) else value
+
+
 @kernel("StopGradient")
 def stop_gradient(input: Array, *, xp: NumPyLike) -> Any:
     if isinstance(input, np.ndarray) and input.dtype.kind == "O" and not input.ndim:
         input = input[()]  # a list of tensors may hold tracers
-    return jax.tree.map(lambda leaf: lax.stop_gradient(leaf) if is_traced(leaf) else leaf, input)
+    return jax.tree.map(without_gradient, input)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

@@ -39,7 +39,7 @@ def reverse(tensor: Array, dims: Static, *, xp: NumPyLike) -> Array:
 
 @kernel("ReverseV2")
 def reverse_v2(tensor: Array, axis: Static, *, xp: NumPyLike) -> Array:
-    if not tensor.ndim or not tensor.size:
+    if not tensor.ndim:
         return tensor  # TensorFlow does not look at the axes then
     axes = [axis_in(each, tensor.ndim) for each in vector(axis, "axis")]
     require(len(set(axes)) == len(axes), f"axis = {axis.tolist()} names an axis twice")

@@ -80,6 +80,12 @@ class Window(NamedTuple):
         return lax.rev(value, axes) if axes else value
 
 
+def window_along(shape: Sequence[int], axis: int, span: Span) -> Window:
+    """The window that takes a span of one axis, and all of the others."""
+    spans = [span if each == axis else Span(0, size) for each, size in enumerate(shape)]
+    return Window(spans, [each.length for each in spans])
+
+
 def _entries(offsets: Array, name: str) -> list[Any]:
     """A vector's entries: ints where they are known, else tracers."""
     require(offsets.ndim == 1, f"{name} must be a vector, not of shape {list(offsets.shape)}")

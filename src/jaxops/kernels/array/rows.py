@@ -1,0 +1,117 @@
+"""Writing rows of a table by index, with duplicates applied in order as on TensorFlow's CPU.
+
+Scatters and sparse optimisers all end here. Their checks mark an entry that is to be skipped, being
+padding or out of range, with the row number -1.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, NumPyLike, namespace
+from jaxops.kernels.array.arguments import as_index
+from jaxops.kernels.array.gather import check_rows
+
+Combination = Literal["update", "add", "sub", "mul", "min", "max"]
+
+_UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
+
+
+def checked_rows(indices: Array, size: int) -> Array:
+    """Indices into `size` rows as a vector of row numbers. Padding is skipped, and any other stray fails."""
+    indices = as_index(indices)
+    return namespace(indices).where(check_rows(indices, size), indices, -1).reshape(-1)
+
+
+def _at(table: Array, rows: Array) -> Array:
+    return table.at[jnp.where(rows < 0, len(table), rows)]  # JAX would take -1 for the last row
+
+
+def first_occurrences(rows: Array, size: int) -> Array:
+    """For each entry that is not skipped, the position of the first entry with the same row."""
+    positions = jnp.arange(len(rows), dtype=np.int32)
+    if size <= 256 * len(rows):  # filling a table is then quicker than sorting
+        table = _at(jnp.full(size, len(rows), np.int32), rows).min(positions, mode="drop")
+        return table.at[rows].get(mode="clip")
+    ordered, origins = lax.sort((rows, positions), num_keys=2, is_stable=False)
+    starts = lax.cummax(jnp.where(ordered != jnp.roll(ordered, 1), positions, 0))
+    return positions.at[origins].set(origins[starts], unique_indices=True)
+
+
+def _without_overwritten(rows: Array, size: int) -> Array:
+    last = first_occurrences(rows[::-1], size) == jnp.arange(len(rows))
+    return jnp.where(last[::-1], rows, -1)
+
+
+@jax.custom_jvp
+def _overwrite(table: Array, rows: Array, updates: Array) -> Array:
+    # XLA's CPU scatter runs in order. Elsewhere any of a row's updates may come last.
+    rows = lax.platform_dependent(
+        rows, cpu=lambda rows: rows, default=lambda rows: _without_overwritten(rows, len(table))
+    )
+    return _at(table, rows).set(updates, mode="drop")
+
+
+@_overwrite.defjvp
+def _overwrite_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    # In TensorFlow an update gets its row's gradient even if a later one overwrote it.
+    (table, rows, updates), (d_table, _, d_updates) = primals, tangents
+    written = _at(jnp.zeros(len(table), bool), rows).set(True, mode="drop")
+    kept = jnp.where(written.reshape(-1, *[1] * (table.ndim - 1)), 0, d_table)
+    return _overwrite(table, rows, updates), _at(kept, rows).add(d_updates, mode="drop")
+
+
+def scatter_rows(table: Array, rows: Array, updates: Array, how: Combination, xp: NumPyLike) -> Array:
+    """A copy of the table with `updates[i]` combined into row `rows[i]`."""
+    if not table.size or not len(rows):
+        return table
+    if how in ("min", "max") and jnp.issubdtype(updates.dtype, jnp.floating):
+        # TensorFlow passes over an update that is NaN.
+        neutral = np.array(np.inf if how == "min" else -np.inf, updates.dtype)
+        updates = xp.where(xp.isnan(updates), neutral, updates)
+    if xp is np:
+        table, wanted = table.copy(), rows >= 0
+        if how == "update":
+            table[rows[wanted]] = updates[wanted]
+        else:
+            _UFUNCS[how].at(table, rows[wanted], updates[wanted])
+        return table
+    if how == "update":
+        if jnp.issubdtype(table.dtype, jnp.inexact):
+            return _overwrite(table, rows, updates)
+        return _overwrite.fun(table, rows, updates)
+    at = _at(table, rows)
+    combine = {"add": at.add, "sub": at.subtract, "mul": at.multiply, "min": at.min, "max": at.max}[how]
+    return combine(updates, mode="drop")
+
+
+def update_rows(
+    tables: Sequence[Array], rows: Array, operands: Array, rule: Callable[..., Sequence[Array]]
+) -> list[Array]:
+    """Replace row `rows[i]` of the tables by `rule(*those rows, operands[i])`, for each i in turn.
+
+    The rule must be elementwise. All first occurrences are computed at once, and only repeats one by one.
+    """
+    if not tables[0].size or not len(rows):
+        return list(tables)
+    positions, firsts = jnp.arange(len(rows), dtype=np.int32), first_occurrences(rows, len(tables[0]))
+    repeated = (firsts != positions) & (rows >= 0)
+
+    def repeat(position: Array, blocks: list[Array]) -> list[Array]:
+        first = firsts[position]
+        current = [block[first] for block in blocks]
+        updated = rule(*current, operands[position])
+        return [
+            lax.dynamic_update_index_in_dim(block, jnp.where(repeated[position], new, old), first, 0)
+            for block, new, old in zip(blocks, updated, current)
+        ]
+
+    blocks = list(rule(*[table.at[rows].get(mode="clip") for table in tables], operands))
+    start, stop = jnp.where(repeated, positions, len(rows)).min(), jnp.where(repeated, positions + 1, 0).max()
+    blocks = lax.fori_loop(start, stop, repeat, blocks)
+    rows = jnp.where(repeated, -1, rows)
+    return [_at(table, rows).set(block, mode="drop") for table, block in zip(tables, blocks)]

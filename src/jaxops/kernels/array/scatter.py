@@ -1,0 +1,89 @@
+"""Ops that write slices into a copy of a tensor, by index."""
+
+import functools
+import math
+
+import numpy as np
+
+from jaxops.kernels import Array, NumPyLike, Static, kernel, require
+from jaxops.kernels.array.arguments import as_index, require_rank, require_same_shape, sizes, zeros
+from jaxops.kernels.array.gather import check_points
+from jaxops.kernels.array.rows import Combination, scatter_rows
+
+
+def scatter_points(
+    tensor: Array, indices: Array, updates: Array, how: Combination, bad_indices_policy: str, xp: NumPyLike
+) -> Array:
+    """The tensor with updates combined into the slices at index vectors. A vector of indices is a column."""
+    require_rank(tensor, "the tensor", 1)
+    require_rank(indices, "indices", 1)
+    indices = as_index(indices[:, None] if indices.ndim == 1 else indices)
+    *batch, depth = indices.shape
+    require(depth <= tensor.ndim, f"indices of length {depth} are too long for shape {list(tensor.shape)}")
+    outer, inner = tensor.shape[:depth], tensor.shape[depth:]
+    require_same_shape(updates.shape, (*batch, *inner), "updates")
+    if not indices.size and not updates.size:
+        return tensor
+    require(
+        tensor.size and indices.size,
+        f"indices of shape {list(indices.shape)} cannot place updates in shape {list(tensor.shape)}",
+    )
+    inside = check_points(indices, tensor.shape, bad_indices_policy)
+    rows = sum(indices[..., axis] * math.prod(outer[axis + 1 :]) for axis in range(depth))
+    rows = xp.where(inside, rows, -1).reshape(-1)
+    table = scatter_rows(tensor.reshape(-1, *inner), rows, updates.reshape(-1, *inner), how, xp)
+    return table.reshape(tensor.shape)
+
+
+def tensor_scatter(
+    how: Combination, tensor: Array, indices: Array, updates: Array, *, bad_indices_policy: str, xp: NumPyLike
+) -> Array:
+    if indices.size:
+        require_rank(indices, "indices", 2)
+    return scatter_points(tensor, indices, updates, how, bad_indices_policy, xp)
+
+
+kernel("TensorScatterUpdate")(functools.partial(tensor_scatter, "update"))
+kernel("TensorScatterAdd")(functools.partial(tensor_scatter, "add"))
+kernel("TensorScatterSub")(functools.partial(tensor_scatter, "sub"))
+kernel("TensorScatterMin")(functools.partial(tensor_scatter, "min"))
+kernel("TensorScatterMax")(functools.partial(tensor_scatter, "max"))
+
+
+@kernel("ScatterNd")
+def scatter_nd(
+    indices: Array, updates: Array, shape: Static, *, bad_indices_policy: str, xp: NumPyLike
+) -> Array:
+    tensor = zeros(sizes(shape, "shape"), updates.dtype, xp)
+    return tensor_scatter("add", tensor, indices, updates, bad_indices_policy=bad_indices_policy, xp=xp)
+
+
+@kernel("ScatterNdNonAliasingAdd")
+def scatter_nd_add(
+    input: Array, indices: Array, updates: Array, *, bad_indices_policy: str, xp: NumPyLike
+) -> Array:
+    return scatter_points(input, indices, updates, "add", bad_indices_policy, xp)
+
+
+def inplace(how: Combination, x: Array, i: Array, v: Array, *, xp: NumPyLike) -> Array:
+    require_rank(x, "x", 1)
+    require_rank(i, "i", 1, 1)
+    require_same_shape(v.shape, (len(i), *x.shape[1:]), "v")
+    return scatter_rows(x, i % (len(x) or 1), v, how, xp)  # every index wraps around
+
+
+kernel("InplaceUpdate")(functools.partial(inplace, "update"))
+kernel("InplaceAdd")(functools.partial(inplace, "add"))
+kernel("InplaceSub")(functools.partial(inplace, "sub"))
+
+
+@kernel("DynamicStitch", "ParallelDynamicStitch")
+def dynamic_stitch(indices: list[Static], data: list[Array], *, xp: NumPyLike) -> Array:
+    inner = data[0].shape[indices[0].ndim :]
+    for number, (index, part) in enumerate(zip(indices, data)):
+        require_same_shape(part.shape, (*index.shape, *inner), f"data[{number}]")
+    rows = np.concatenate([index.ravel() for index in indices])
+    require(rows.min(initial=0) >= 0, f"the index {rows.min(initial=0)} is negative")
+    updates = xp.concatenate([part.reshape(index.size, *inner) for index, part in zip(indices, data)])
+    merged = zeros((int(rows.max(initial=-1)) + 1, *inner), updates.dtype, xp)
+    return scatter_rows(merged, xp.asarray(rows), updates, "update", xp)
