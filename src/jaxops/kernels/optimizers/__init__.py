@@ -1,0 +1,1 @@
+"""The ops that apply one step of an optimiser to a variable and its slots."""
