@@ -137,15 +137,23 @@ class FileAccess:
             with translated_errors(folder):
                 system.makedirs(inner, exist_ok=True)
 
+    def _entry(self, path: PathLike) -> tuple[Any, str]:
+        """As `resolve`, for renaming or deleting, which acts on a link and not on what it leads to."""
+        self.resolve(path, write=True)
+        folder, name = posixpath.split(os.fsdecode(path))
+        system, inner = UNCONFINED.resolve(folder)
+        self.resolve(folder if os.path.islink(path) else path, write=True)
+        return system, posixpath.join(inner, name)
+
     def move(self, source: PathLike, target: PathLike) -> None:
         """Rename a file over any that has the name."""
-        (system, old), (_, new) = self.resolve(source, write=True), self.resolve(target, write=True)
+        (system, old), (_, new) = self._entry(source), self._entry(target)
         with translated_errors(source):
             (system.mv if is_remote(source) else os.replace)(old, new)
 
     def remove(self, path: PathLike) -> None:
         """Delete a file, if it is there."""
-        system, inner = self.resolve(path, write=True)
+        system, inner = self._entry(path)
         with translated_errors(path), contextlib.suppress(FileNotFoundError):
             system.rm_file(inner)
 

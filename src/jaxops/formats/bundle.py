@@ -101,12 +101,6 @@ class Bundle(Checkpoint):
             file.seek(entry.offset)
             yield file
 
-    def raw(self, entry: Message) -> Iterator[bytes]:
-        """An entry's bytes as stored, in pieces."""
-        with self._opened(entry) as file:
-            for start in range(0, entry.size, CHUNK_BYTES):
-                yield file.read(min(CHUNK_BYTES, entry.size - start))
-
     def _entry(self, name: str, part: Slice) -> Message:
         dtype, entry = self.tensors[name].dtype, self.entries[encoded(name)]
         if entry.slices:

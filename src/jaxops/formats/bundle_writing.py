@@ -81,19 +81,6 @@ class BundleWriter:
         entry.size = self._file.tell() - entry.offset
         _add(self.entries, key, entry)
 
-    def copy(self, source: Bundle, name: str) -> None:
-        """Carry a tensor over from another checkpoint, even one of a type that cannot be read."""
-        dtype = source.tensors[name].dtype
-        if dtype is not dtypes.variant:
-            return self.add(Saved(name, source.read(name), dtype))
-        entry = messages.BundleEntryProto()
-        entry.CopyFrom(source.entries[encoded(name)])
-        start = self._file.tell()
-        for piece in source.raw(entry):
-            self._file.write(piece)
-        entry.shard_id, entry.offset = 0, start
-        _add(self.entries, encoded(name), entry)
-
 
 def _write_index(file: IO[bytes], entries: Entries, shards: int) -> None:
     header = messages.BundleHeaderProto(num_shards=shards, version={"producer": VERSION})

@@ -99,11 +99,14 @@ class Call:
             values = [self._unwrapped(index, value) for index, value in enumerate(inputs)]
             if self.kernel.forwards:
                 return self._flat(self._invoke(context, values, np))
+            if self.kernel.light and not context.on_host:
+                return self._typed(self._invoke(context, values, np))
             data = [
                 value.content if isinstance(value, Cell) else value
                 for value, given in zip(values, self.inputs)
                 if given.role is not Role.SHAPED
             ]
+            fold = fold or dtypes.string in self.input_dtypes  # the other inputs come to the strings
             if self.kernel.host or (fold and not any(map(is_traced, jax.tree.leaves(data)))):
                 return self._known(context, values)
             if self.kernel.numpy_capable and self._stays_known(context, data):
@@ -146,13 +149,14 @@ class Call:
 
     def _known(self, context: Context, values: list[Any]) -> list[Any]:
         values = [v if given.role is Role.SHAPED else to_host(v) for v, given in zip(values, self.inputs)]
-        if self.kernel.host:
-            with exact_now(self.wide), np.errstate(all="ignore"):
+        exactly = contextlib.nullcontext() if context.on_host else exact_now(self.wide)
+        if self.kernel.host or self.kernel.light:
+            with exactly, np.errstate(all="ignore"):
                 return [to_host(value) for value in self._typed(self._invoke(context, values, np))]
         if self.kernel.numpy_capable:
             with np.errstate(all="ignore"):
                 return self._typed(self._invoke(context, values, np))
-        with exact_now(self.wide):
+        with exactly:
             values = [to_device(v) if given.role is Role.DATA else v for v, given in zip(values, self.inputs)]
             results = self._typed(self._invoke(context, values, jnp))
             return [value if is_traced(value) else to_host(value) for value in results]

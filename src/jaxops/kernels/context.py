@@ -35,6 +35,8 @@ class Context:
     # The cells that nodes own, by name: the store's on the host, stand-ins holding tracers in a trace.
     cells: "dict[str, Cell]"
     tracing: bool = False
+    # Whether every value is concrete and x64 is on, as in a Session's host stage.
+    on_host: bool = False
     # The code of the first check that failed at run time, or None to skip such checks.
     code: "Cell | None" = None
     codes: dict[Failure, int] = field(default_factory=dict)

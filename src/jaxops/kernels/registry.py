@@ -78,6 +78,7 @@ class Kernel:
     ignores: tuple[str, ...]
     owns: Callable[[str, Attrs], CellSpec] | None
     forwards: bool
+    light: bool
 
     @functools.cached_property
     def _parameters(self) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
@@ -107,7 +108,7 @@ class Kernel:
     def numpy_capable(self) -> bool:
         """Whether it runs on known values without compiling anything."""
         reads_nothing = all(given.role is Role.SHAPED for given in self.inputs)
-        return bool(self.host) or self.forwards or reads_nothing or "xp" in self.keywords
+        return bool(self.host) or self.light or reads_nothing or "xp" in self.keywords
 
     def unread_attrs(self) -> set[str]:
         """The attributes that it neither reads nor declares irrelevant."""
@@ -126,6 +127,7 @@ def kernel(
     ignores: Iterable[str] = (),
     owns: Callable[[str, Attrs], CellSpec] | None = None,
     forwards: bool = False,
+    light: bool = False,
 ) -> Callable[[F], F]:
     """Register a function as the kernel of these ops.
 
@@ -136,12 +138,13 @@ def kernel(
     ignores: attributes that have no bearing on the result.
     owns: gives, from a node's name and attributes, the cell that arrives as the keyword `cell`.
     forwards: the outputs are the inputs themselves, untouched.
+    light: it only passes values around, so it runs wherever they are and is not worth a compilation.
     """
 
     def register(function: F) -> F:
         for op in ops:
             opdefs.get(op)
-            _kernels[op] = Kernel(op, function, host, tuple(ignores), owns, forwards)
+            _kernels[op] = Kernel(op, function, host, tuple(ignores), owns, forwards, light or forwards)
         return function
 
     return register

@@ -33,11 +33,13 @@ class Store:
         seed: int | None = None,
         py_funcs: Mapping[str, Callable[..., Any]] | None = None,
         timeout: float | None = None,
+        precision: str | None = None,
     ) -> None:
         self.files = files
         self.seed = seed
         self.py_funcs = dict(py_funcs or {})
         self.timeout = timeout  # seconds that an op may block
+        self.precision = precision
         self.cells: dict[str, Cell] = {}
         self.resources: dict[str, Resource] = {}
         self.constants: dict[str, Any] = {}  # device copies of large constants, by node name

@@ -53,6 +53,37 @@ class Variant:
         """This value, in a structure that can also hold `like`, of which only shapes may be used."""
         return self
 
+    def carried(self) -> "Variant":
+        """This value in the structure in which a loop carries it."""
+        return self
+
+    def for_loop(self, after: Any, trips: int | None) -> tuple["Variant", "Variant"]:
+        """This value entering and leaving a loop of at most `trips` steps, one of which gives `after`."""
+        wide = widened(self, after)
+        return wide, wide
+
+
+@jax.tree_util.register_static
+class _Dead(Variant):
+    """Stands for a value that the branch taken does not have."""
+
+    def widened(self, like: Any) -> Any:
+        return blank(like)
+
+
+DEAD = _Dead()
+
+
+def blank(like: Any) -> Any:
+    """A value with the structure and the known parts of `like`, and zeros for the rest."""
+    unknown = jax.Array | jax.ShapeDtypeStruct
+    return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype) if isinstance(x, unknown) else x, like)
+
+
+def widened(value: Any, like: Any) -> Any:
+    """Any value, in a structure that can also hold `like`."""
+    return value.widened(like) if isinstance(value, Variant) and like is not DEAD else value
+
 
 class Cell(Resource):
     """A mutable slot. Whatever a kernel stores in one is threaded through branches, loops and stages."""
@@ -94,6 +125,11 @@ class Cell(Resource):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.name!r}>"
+
+
+def dereferenced(value: Any) -> Any:
+    """A reference variable's value; anything else as it is."""
+    return value.value if type(value) is Cell else value
 
 
 def next_serial() -> int:

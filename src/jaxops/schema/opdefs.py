@@ -85,6 +85,7 @@ class OpSpec:
         self.inputs = tuple(map(Port.from_proto, proto.input_arg))
         self.outputs = tuple(map(Port.from_proto, proto.output_arg))
         self.attrs = {attr.name: Attr(attr) for attr in proto.attr}
+        self.function_attrs = [name for name, attr in self.attrs.items() if "func" in attr.type]
 
     @functools.cached_property
     def inferred_attrs(self) -> frozenset[str]:

@@ -69,6 +69,10 @@ def scatter_rows(table: Array, rows: Array, updates: Array, how: Combination, xp
     """A copy of the table with `updates[i]` combined into row `rows[i]`."""
     if not table.size or not len(rows):
         return table
+    if table.dtype == bool and how == "sub":  # each true update flips its element
+        return scatter_rows(table.astype(np.uint8), rows, updates.astype(np.uint8), "add", xp) % 2 == 1
+    if table.dtype == bool and how == "add":
+        how = "max"
     if how in ("min", "max") and jnp.issubdtype(updates.dtype, jnp.floating):
         # TensorFlow passes over an update that is NaN.
         neutral = np.array(np.inf if how == "min" else -np.inf, updates.dtype)

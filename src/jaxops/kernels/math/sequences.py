@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Static, kernel, require
 from jaxops.kernels.math.numbers import is_integer

@@ -7,8 +7,7 @@ import numpy as np
 from jaxops.errors import NotFoundError, OutOfRangeError
 from jaxops.kernels import Array, Cell, CellSpec, NumPyLike, ReadCell, Resource, Store, check, kernel, require
 from jaxops.kernels.store import shared_key
-from jaxops.kernels.values import boxed, unboxed
-from jaxops.schema import dtypes
+from jaxops.kernels.values import boxed
 from jaxops.schema.dtypes import DType
 from jaxops.schema.opdefs import Attrs
 from jaxops.schema.tensors import PartialShape, zeros
@@ -29,6 +28,7 @@ def _variable(node: str, attrs: Attrs) -> CellSpec:
     "Variable",
     "VariableV2",
     owns=_variable,
+    light=True,
     ignores=("container", "shared_name", "shape", "debug_name", "allowed_devices"),  # the first three: `owns`
 )
 def variable(*, cell: Cell) -> Cell:
@@ -48,33 +48,33 @@ def require_shape(variable: Cell, value: Array) -> None:
     )
 
 
-@kernel("ReadVariableOp")
-def read_variable(resource: ReadCell, *, dtype: DType, xp: NumPyLike) -> Any:
+@kernel("ReadVariableOp", light=True)
+def read_variable(resource: ReadCell, *, dtype: DType) -> Any:
     value = resource.value
     require_dtype(resource, dtype)
     return value
 
 
-@kernel("VarIsInitializedOp", "IsVariableInitialized")
-def is_initialized(resource: ReadCell, *, xp: NumPyLike) -> bool:
+@kernel("VarIsInitializedOp", "IsVariableInitialized", light=True)
+def is_initialized(resource: ReadCell) -> bool:
     return resource.content is not None
 
 
-@kernel("VariableShape")
-def variable_shape(input: ReadCell, *, xp: NumPyLike) -> np.ndarray:
+@kernel("VariableShape", light=True)
+def variable_shape(input: ReadCell) -> np.ndarray:
     return np.array(boxed(input.value).shape, np.int64)
 
 
-@kernel("AssignVariableOp")
-def assign_variable(resource: Cell, value: Any, *, dtype: DType, validate_shape: bool, xp: NumPyLike) -> None:
+@kernel("AssignVariableOp", light=True)
+def assign_variable(resource: Cell, value: Any, *, dtype: DType, validate_shape: bool) -> None:
     require_dtype(resource, dtype)
     if validate_shape and resource.content is not None:
-        require_shape(resource, value)
-    resource.value = unboxed(value) if dtype is dtypes.variant else value
+        require_shape(resource, boxed(value))
+    resource.value = value
 
 
-@kernel("Assign", ignores=["use_locking"])
-def assign(ref: Cell, value: Array, *, validate_shape: bool, xp: NumPyLike) -> Cell:
+@kernel("Assign", ignores=["use_locking"], light=True)
+def assign(ref: Cell, value: Array, *, validate_shape: bool) -> Cell:
     if validate_shape and ref.content is not None:
         require_shape(ref, value)
     elif validate_shape and ref.shape and None not in ref.shape:
@@ -118,8 +118,8 @@ def destroy_resource(resource: Resource, *, ignore_lookup_error: bool, store: St
     require(existed or ignore_lookup_error, f"the resource {resource.name!r} does not exist", NotFoundError)
 
 
-@kernel("DisableCopyOnRead")
-def disable_copy_on_read(resource: ReadCell, *, xp: NumPyLike) -> None:
+@kernel("DisableCopyOnRead", light=True)
+def disable_copy_on_read(resource: ReadCell) -> None:
     """Values are immutable here, so reads never copy in the first place."""
 
 
@@ -130,8 +130,8 @@ def temporary_variable(*, shape: PartialShape, dtype: DType, var_name: str, node
     return Cell(var_name or node, dtype, shape, np.broadcast_to(zeros((), dtype.numpy), dims))
 
 
-@kernel("DestroyTemporaryVariable")
-def destroy_temporary_variable(ref: Cell, *, var_name: str, xp: NumPyLike) -> Array:
+@kernel("DestroyTemporaryVariable", light=True)
+def destroy_temporary_variable(ref: Cell, *, var_name: str) -> Array:
     exists = ref.name == var_name and ref.content is not None
     require(exists, f"there is no temporary variable {var_name!r}", NotFoundError)
     value, ref.value = ref.value, None

@@ -1,0 +1,186 @@
+"""A stage that is one jitted pure function: from inputs and cell contents to outputs and new contents."""
+
+import functools
+import warnings
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxops.compiler import ir
+from jaxops.compiler.analysis import large_constants
+from jaxops.compiler.evaluate import evaluate, run_nodes
+from jaxops.compiler.numerics import matmul_precision
+from jaxops.compiler.packing import CellKind, Layout, Opaque, Packer, unpack
+from jaxops.compiler.partition import Part, owned_cells, written_cells
+from jaxops.errors import OpError
+from jaxops.kernels.binder import SMALL
+from jaxops.kernels.context import Context, Failure, NeedsHost
+from jaxops.kernels.store import Store
+from jaxops.kernels.values import Cell, to_device
+
+_COMPILATIONS_BEFORE_WARNING = 16
+
+
+class CheckFailed(Exception):
+    """A run-time check failed. No cell has changed."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class Untraceable(Exception):
+    """A node of the stage has to run on the host."""
+
+    def __init__(self, node: ir.Node) -> None:
+        self.node = node
+
+
+class _Given(NamedTuple):
+    """The compile key, apart from shapes."""
+
+    inputs: tuple[Layout, ...]
+    contents: tuple[Layout, ...]  # of each object on the heap
+    strangers: tuple[CellKind | None, ...]  # the objects on the heap after the stage's own cells
+    donated: tuple[int, ...]  # heap positions
+
+
+@jax.tree_util.register_static
+class _Made:
+    """How to read what the compiled function returns."""
+
+    def __init__(self) -> None:
+        self.outputs: list[Layout] = []
+        self.contents: list[tuple[int, Layout]] = []  # of the cells that changed or are new, by heap position
+        self.created: list[Any] = []
+        self.replaced: list[int] = []  # the donated cells whose old value comes back apart from the new one
+
+
+class DeviceStage:
+    def __init__(self, part: Part, store: Store) -> None:
+        self.part, self.store = part, store
+        self.compilations = 0
+        self._codes: dict[Failure, int] = {}
+        self._cells = [store.cell(spec) for spec in owned_cells(part.nodes).values()]
+        written = written_cells(part.nodes)
+        self._donates = [cell.name in written for cell in self._cells]
+        self._constants = large_constants(part.nodes)
+        self._wide = any(
+            dtype and dtype.is_wide
+            for node in ir.walk([*part.nodes, *(node for node, _ in part.inputs)])
+            for dtype in node.dtypes
+        )
+        direct = {n.inputs[index] for n in part.nodes if n.call for index in n.static}
+        helpful = {n.inputs[index] for n in part.nodes for index in n.static}
+        helpful |= {ref for ref in part.inputs if ref[0].constant and ref[0].fold}
+        # The largest value of each input that joins the compile key.
+        self._keyed = [np.inf if ref in direct else SMALL if ref in helpful else -1 for ref in part.inputs]
+        self._jitted = jax.jit(self._traced, static_argnums=0, donate_argnums=1)
+
+    @functools.cached_property
+    def _constant_arrays(self) -> list[Any]:
+        held = self.store.constants
+        for node in self._constants:
+            if node.name not in held:
+                held[node.name] = jax.device_put(node.attrs["value"])
+        return [held[node.name] for node in self._constants]
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        with self.store.lock, jax.enable_x64(self._wide), matmul_precision(self.store.precision):
+            heap: list[Any] = list(self._cells)
+            given, donated, kept = self._pack(inputs, heap)
+            made, arrays, olds, code = self._jitted(given, donated, kept, self._constant_arrays)
+            heap += [item.create() if isinstance(item, CellKind) else item for item in made.created]
+            remaining = iter(arrays)
+            contents = {position: unpack(layout, remaining, heap) for position, layout in made.contents}
+            failed = code is not None and int(code)
+            if failed:
+                contents = {position: contents[position] for position in given.donated}
+                contents |= zip(made.replaced, olds)
+            for position, content in contents.items():
+                heap[position].content = content
+        if failed:
+            raise CheckFailed(list(self._codes)[failed - 1])
+        if arrays:
+            arrays[-1].block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
+        return [unpack(layout, remaining, heap) for layout in made.outputs]
+
+    def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
+        packer, kept, donated = Packer(heap), [], {}
+        layouts = [
+            packer.pack(value, kept, getattr(value, "size", np.inf) <= most)
+            for value, most in zip(inputs, self._keyed)
+        ]
+        contents: list[Layout] = []
+        for position, item in enumerate(heap):  # it grows as the contents are packed
+            content = item.content if isinstance(item, Cell) else None
+            if type(content) is np.ndarray and content.dtype.kind != "O":
+                content = item.content = jax.device_put(content, may_alias=False)
+            if position < len(self._cells) and self._donates[position] and isinstance(content, jax.Array):
+                donated[position] = content
+                contents.append(None)
+            else:
+                contents.append(packer.pack(content, kept))
+        strangers = [
+            CellKind.of(item) if isinstance(item, Cell) else None for item in heap[len(self._cells) :]
+        ]
+        given = _Given(tuple(layouts), tuple(contents), tuple(strangers), tuple(donated))
+        return given, list(donated.values()), kept
+
+    def _traced(self, given: _Given, donated: list[Any], kept: list[Any], constants: list[Any]) -> Any:
+        self._count_compilation()
+        heap: list[Any] = [cell.holding(None) for cell in self._cells]
+        heap += [kind.create() if kind else Opaque() for kind in given.strangers]
+        remaining, olds = iter(kept), dict(zip(given.donated, donated))
+        values = {ref: unpack(layout, remaining, heap) for ref, layout in zip(self.part.inputs, given.inputs)}
+        for position, layout in enumerate(given.contents):
+            heap[position].content = olds[position] if position in olds else unpack(layout, remaining, heap)
+        code, journal = Cell("error code", content=np.zeros((), np.int32)), {}
+        context = Context(
+            self.store,
+            {cell.name: cell for cell in heap[: len(self._cells)]},
+            tracing=True,
+            code=code,
+            codes=self._codes,
+            journal=journal,
+            constants={node.name: array for node, array in zip(self._constants, constants)},
+        )
+        with context.active():
+            for node in self.part.nodes:
+                try:
+                    run_nodes([node], values, evaluate)
+                except OpError as error:
+                    # An error inside a branch or loop counts only if that code runs, which the host can tell.
+                    if node.call and not isinstance(error, NeedsHost):
+                        raise
+                    node.untraceable = error.message
+                    raise Untraceable(node) from error
+
+        made, packer, outputs, arrays = _Made(), Packer(heap, keep_known=True), [], []
+        made.outputs = [packer.pack(values[ref], outputs) for ref in self.part.outputs]
+        for position, item in enumerate(heap):  # it grows as the contents are packed
+            is_new = position >= len(given.contents)
+            if is_new:
+                made.created.append(CellKind.of(item) if isinstance(item, Cell) else item)
+            if isinstance(item, Cell) and (is_new or item in journal or position in olds):
+                content, old = to_device(item.content), olds.get(position)
+                if old is not None and getattr(content, "shape", None) != old.shape:
+                    made.replaced.append(position)
+                elif old is not None and code in journal and item in journal:
+                    content = jax.lax.select(code.value == 0, content, old)
+                made.contents.append((position, packer.pack(content, arrays)))
+        return (
+            made,
+            arrays + outputs,
+            [olds[at] for at in made.replaced],
+            code.value if code in journal else None,
+        )
+
+    def _count_compilation(self) -> None:
+        self.compilations += 1
+        if self.compilations == _COMPILATIONS_BEFORE_WARNING:
+            warnings.warn(
+                f"the stage that ends in {self.part.nodes[-1].name!r} has been compiled {self.compilations} "
+                "times, once for each new shape or static value; pad its inputs to a few sizes",
+                stacklevel=2,
+            )

@@ -1,0 +1,49 @@
+"""Orders a program so that whatever may read a variable before a write does so."""
+
+import collections
+import heapq
+
+from jaxops.compiler import ir
+from jaxops.compiler.ir import Kind, Node, Program
+from jaxops.kernels.registry import Role
+
+
+def order_effects(program: Program, ordered: bool = True) -> None:
+    """Mark the nodes that read and write variables, and put off the writers for as long as the edges allow."""
+    # An Identity of a reference variable shares its buffer in TensorFlow, so its consumers are the readers.
+    aliases = {arg for arg in program.args if arg.refs}
+    for node in program.nodes:
+        for body in node.bodies:
+            order_effects(body, node.kind is not Kind.DATAFLOW)
+        takes_ref = any(ir.is_ref(ref) or ref[0] in aliases for ref in node.inputs)
+        if takes_ref and node.forwards:
+            aliases.add(node)
+        inner = [other for body in node.bodies for other in body.nodes]
+        node.writes = ir.touches_variable(node, Role.WRITE) or any(other.writes for other in inner)
+        node.reads = (
+            (takes_ref and not node.forwards)
+            or ir.touches_variable(node, Role.READ)
+            or any(other.reads for other in inner)
+        )
+    if ordered and any(node.writes for node in program.nodes):
+        program.nodes = _writers_last(program.nodes)
+
+
+def _writers_last(nodes: list[Node]) -> list[Node]:
+    position = {node: index for index, node in enumerate(nodes)}
+    users = collections.defaultdict(list)
+    waiting = dict.fromkeys(nodes, 0)
+    for node in nodes:
+        for other in node.predecessors():
+            if other in position:
+                users[other].append(node)
+                waiting[node] += 1
+    ready = sorted((node.writes, position[node]) for node in nodes if not waiting[node])
+    order = []
+    while ready:
+        order.append(nodes[heapq.heappop(ready)[1]])
+        for user in users[order[-1]]:
+            waiting[user] -= 1
+            if not waiting[user]:
+                heapq.heappush(ready, (user.writes, position[user]))
+    return order

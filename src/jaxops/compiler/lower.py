@@ -1,0 +1,83 @@
+"""The passes in order: from a graph, its feeds and its fetches to a program that is ready to run."""
+
+import contextlib
+import gc
+from collections.abc import Iterator, Sequence
+
+from jaxops.compiler import ir, validate
+from jaxops.compiler.analysis import analyse
+from jaxops.compiler.effects import order_effects
+from jaxops.compiler.frames import Irregular, rewrite_loops
+from jaxops.compiler.inline import inline_calls
+from jaxops.compiler.ir import Kind, Node, Program
+from jaxops.compiler.plan import Subroutine
+from jaxops.compiler.prune import prune
+from jaxops.compiler.read import Reader
+from jaxops.compiler.switches import rewrite_switches
+from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.store import Store
+
+
+@contextlib.contextmanager
+def without_gc() -> Iterator[None]:
+    """Lowering makes many objects and frees none, so collections only make it superlinear."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def lower(
+    graph: Graph,
+    store: Store,
+    feeds: Sequence[Output],
+    fetches: Sequence[Output],
+    targets: Sequence[Op],
+    known_feeds: Sequence[bool] = (),
+) -> Program:
+    """The program may hold nodes that cannot run; `validate.raise_problems` reports them."""
+    with without_gc():
+        reader = Reader(graph, _structured, lambda function: Subroutine(function, store))
+        program = _structured(reader.main(feeds, fetches, targets))
+        prune(program)
+        order_effects(program)
+        analyse(program, known_feeds)
+        return program
+
+
+def _structured(program: Program) -> Program:
+    """A program as it was read, with its TensorFlow 1 control flow rewritten and its calls inlined."""
+    nodes = ir.ancestors(program.roots(), cyclic=True)
+    validate.check_wiring(nodes)
+    if not any(node.kind is Kind.FLOW for node in nodes):
+        return inline_calls(program.sort())
+    program.nodes = [node for node in nodes if node.kind is not Kind.ARG]
+    original = ir.duplicate_program(program)
+    try:
+        rewrite_loops(program, nodes, _without_switches)
+        return _without_switches(program)
+    except Irregular:
+        if any(node.problem for node in nodes):
+            return original
+        args = [ir.argument_for((arg, 0)) for arg in original.args]
+        types = [ir.dtype_of(ref) for ref in original.results]
+        name = next(node.name for node in original.nodes if node.kind is Kind.FLOW)
+        flow = Node(name, "Dataflow", Kind.DATAFLOW, types, [(arg, 0) for arg in args])
+        flow.bodies, flow.effectful = [original], any(node.effectful for node in original.nodes)
+        return Program(args, [(flow, index) for index in range(len(types))], [flow], [flow])
+
+
+def _without_switches(program: Program) -> Program:
+    return _inline_everywhere(rewrite_switches(program))
+
+
+def _inline_everywhere(program: Program) -> Program:
+    """Calls stay whole while Switch and Merge are rewritten, so the new branches still hold some."""
+    for node in program.nodes:
+        if node.kind is Kind.BRANCH and not node.attrs:
+            for body in node.bodies:
+                _inline_everywhere(body)
+    return inline_calls(program)

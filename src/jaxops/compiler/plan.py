@@ -1,0 +1,150 @@
+"""A program as a sequence of stages, which a Session runs."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.compiler import ir
+from jaxops.compiler.device_stage import CheckFailed, DeviceStage, Untraceable
+from jaxops.compiler.evaluate import evaluate, run_nodes
+from jaxops.compiler.ir import Kind, Node, Program, Ref
+from jaxops.compiler.numerics import matmul_precision
+from jaxops.compiler.partition import Part, partition
+from jaxops.compiler.regions import Run
+from jaxops.errors import InvalidArgumentError, OpError, UnimplementedError
+from jaxops.kernels.binder import SMALL, as_output
+from jaxops.kernels.context import CURRENT, Context, NeedsHost
+from jaxops.kernels.store import Store
+from jaxops.kernels.values import is_traced, to_host
+
+# Between host stages, NumPy finishes this many small nodes sooner than a compiled program is dispatched.
+_FEW_NODES = 32
+
+
+def _interpret(part: Part, store: Store, inputs: list[Any], run: Run, keep: bool = True) -> list[Any]:
+    """Run nodes one by one on concrete values. If one fails, the cells are as they were."""
+    context = Context(store, store.cells, on_host=True)
+    values = dict(zip(part.inputs, inputs))
+    with context.active(), jax.enable_x64(True), matmul_precision(store.precision):
+        with context.rehearsal() as journal:
+            run_nodes(part.nodes, values, run)
+            if keep:
+                journal.clear()
+    return [values[ref] for ref in part.outputs]
+
+
+class HostStage:
+    """Runs its nodes in Python. The bodies of its branches and loops are plans of their own."""
+
+    def __init__(self, part: Part, store: Store, lists_on_host: bool) -> None:
+        self.part, self.store = part, store
+        self.plans = {
+            body: Plan.of(body, store, lists_on_host=lists_on_host or node.kind is Kind.LOOP, nested=True)
+            for node in part.nodes
+            if node.kind in (Kind.BRANCH, Kind.LOOP)
+            for body in node.bodies
+        }
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        return _interpret(self.part, self.store, inputs, self._run_body)
+
+    def _run_body(self, program: Program, args: Sequence[Any], overrides: Any = None) -> list[Any]:
+        return self.plans[program].run(args) if program in self.plans else evaluate(program, args)
+
+
+class CompiledStage:
+    """A device stage, with the ways out: NumPy for trifles, and the host for a node that will not trace."""
+
+    def __init__(self, part: Part, store: Store, lists_on_host: bool, among_others: bool) -> None:
+        self.part, self.store, self._lists_on_host = part, store, lists_on_host
+        self.fallback: Plan | None = None
+        kernels = [node.call.kernel if node.call else None for node in part.nodes]
+        in_numpy = all(kernel and kernel.numpy_capable for kernel in kernels)
+        self.is_trivial = in_numpy and all(k and (k.light or n.constant) for k, n in zip(kernels, part.nodes))
+        self._is_slight = (
+            in_numpy
+            and among_others
+            and len(part.nodes) <= _FEW_NODES
+            and not any(node.reads or node.writes or (node.call and node.call.owned) for node in part.nodes)
+        )
+
+    @functools.cached_property
+    def device(self) -> DeviceStage:
+        return DeviceStage(self.part, self.store)
+
+    def run(self, inputs: list[Any]) -> list[Any]:
+        if self.fallback:
+            return self.fallback.run(inputs)
+        if self.is_trivial or (self._is_slight and all(getattr(x, "size", 0) <= SMALL for x in inputs)):
+            return _interpret(self.part, self.store, inputs, evaluate)
+        try:
+            return self.device.run(inputs)
+        except CheckFailed as failed:
+            # The code says only which check failed. The same nodes, run one by one, also say on what value.
+            _interpret(self.part, self.store, inputs, evaluate, keep=False)
+            raise failed.failure.exception() from None
+        except Untraceable as untraceable:
+            culprit = untraceable.node
+        part = self.part
+        self.fallback = Plan(
+            part.nodes, part.inputs, part.outputs, self.store, {culprit}, self._lists_on_host, True
+        )
+        return self.fallback.run(inputs)
+
+
+class Plan:
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Ref],
+        results: Sequence[Ref],
+        store: Store,
+        demoted: Collection[Node] = (),
+        lists_on_host: bool = False,
+        nested: bool = False,
+    ) -> None:
+        self.inputs, self.results = inputs, results
+        parts = partition(nodes, results, demoted, lists_on_host)
+        self.stages = [
+            HostStage(part, store, lists_on_host)
+            if part.on_host
+            else CompiledStage(part, store, lists_on_host, nested or len(parts) > 1)
+            for part in parts
+        ]
+
+    @classmethod
+    def of(cls, program: Program, store: Store, lists_on_host: bool = False, nested: bool = False) -> "Plan":
+        args = [(arg, 0) for arg in program.args]
+        return cls(program.nodes, args, program.results, store, (), lists_on_host, nested)
+
+    def run(self, args: Sequence[Any]) -> list[Any]:
+        values = dict(zip(self.inputs, args))
+        for stage in self.stages:
+            values.update(zip(stage.part.outputs, stage.run([values[ref] for ref in stage.part.inputs])))
+        return [values[ref] for ref in self.results]
+
+
+class Subroutine:
+    """A function attribute, as a kernel gets it: traced inside a trace, and otherwise run as a plan."""
+
+    def __init__(self, program: Program, store: Store) -> None:
+        self.program, self._store = program, store
+        self.input_dtypes = [arg.dtypes[0] for arg in program.args]
+        self.output_dtypes = [ir.dtype_of(ref) for ref in program.results]
+
+    @functools.cached_property
+    def _plan(self) -> Plan:
+        return Plan.of(self.program, self._store, nested=True)
+
+    def __call__(self, *args: Any) -> list[Any]:
+        if len(args) != len(self.input_dtypes):
+            raise InvalidArgumentError(
+                f"the function takes {len(self.input_dtypes)} arguments, not {len(args)}"
+            )
+        context = CURRENT.get()
+        if context is not None and (context.tracing or any(map(is_traced, jax.tree.leaves(args)))):
+            return evaluate(self.program, args)
+        return [to_host(value) for value in self._plan.run(args)]

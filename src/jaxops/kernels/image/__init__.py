@@ -1,0 +1,1 @@
+"""Resizing, cropping, colour and the other image ops."""

@@ -1,0 +1,50 @@
+"""Running sums and products along an axis."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, NumPyLike, Static, kernel, namespace
+from jaxops.kernels.math.arithmetic import div_no_nan
+from jaxops.kernels.math.derivatives import derivatives
+from jaxops.kernels.math.numbers import widened
+from jaxops.kernels.math.reductions import single_axis
+
+
+def _scan(
+    inclusive: Callable[[Array], Array], identity: float, x: Array, axis: int, exclusive: bool, reverse: bool
+) -> Array:
+    xp = namespace(x)
+    x = xp.flip(x, axis) if reverse else x
+    if exclusive and x.size:
+        leading = (slice(None),) * axis
+        first = xp.full_like(x[*leading, :1], identity)
+        x = xp.concatenate([first, x[*leading, :-1]], axis)
+    x = inclusive(x)
+    return xp.flip(x, axis) if reverse else x
+
+
+@kernel("Cumsum")
+def cumsum(x: Array, axis: Static, *, exclusive: bool, reverse: bool, xp: NumPyLike) -> Array:
+    along = single_axis(axis, x)
+    return _scan(lambda x: xp.cumsum(x, along, x.dtype), 0, widened(x), along, exclusive, reverse)
+
+
+@kernel("Cumprod")
+def cumprod(x: Array, axis: Static, *, exclusive: bool, reverse: bool, xp: NumPyLike) -> Array:
+    along = single_axis(axis, x)
+
+    # TensorFlow divides by each factor, and gives one that is zero no gradient.
+    @derivatives(lambda t, y, x: y * jnp.cumsum(div_no_nan(t, x, xp=jnp), along))
+    def inclusive(x: Array) -> Array:
+        return xp.cumprod(x, along, x.dtype)
+
+    return _scan(inclusive, 1, widened(x), along, exclusive, reverse)
+
+
+@kernel("CumulativeLogsumexp")
+def cumulative_logsumexp(x: Array, axis: Static, *, exclusive: bool, reverse: bool) -> Array:
+    along = single_axis(axis, x)
+    return _scan(lambda x: lax.cumlogsumexp(x, along), -np.inf, widened(x), along, exclusive, reverse)

@@ -1,0 +1,90 @@
+"""Error, gamma and zeta functions, and the integrals that have names."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops.kernels import Array, kernel, require
+from jaxops.kernels.math.approximation import fitted
+from jaxops.kernels.math.derivatives import derivatives
+from jaxops.kernels.math.numbers import widened
+
+kernel("Erf")(lambda x: lax.erf(widened(x)))
+kernel("Erfc")(lambda x: lax.erfc(widened(x)))
+kernel("Erfinv")(lambda x: lax.erf_inv(widened(x)))
+kernel("Lgamma")(lambda x: lax.lgamma(widened(x)))
+kernel("Digamma")(lambda x: lax.digamma(widened(x)))
+kernel("Igamma")(lambda a, x: lax.igamma(*jnp.broadcast_arrays(a, x)))
+kernel("Igammac")(lambda a, x: lax.igammac(*jnp.broadcast_arrays(a, x)))
+kernel("IgammaGradA")(lambda a, x: lax.igamma_grad_a(*jnp.broadcast_arrays(a, x)))
+kernel("FresnelSin")(lambda x: jax.scipy.special.fresnel(x)[0])
+kernel("FresnelCos")(lambda x: jax.scipy.special.fresnel(x)[1])
+
+
+@kernel("Ndtri")
+@derivatives(lambda t, y, x: t * (float(np.sqrt(2 * np.pi)) * jnp.exp(y * y / 2)))
+def ndtri(x: Array) -> Array:
+    return jax.scipy.special.ndtri(x)
+
+
+@kernel("Zeta")
+@derivatives(None, lambda t, z, x, q: t * (-x * zeta(x + 1, q)))
+def zeta(x: Array, q: Array) -> Array:
+    return lax.zeta(*jnp.broadcast_arrays(x, q))
+
+
+@kernel("Polygamma")
+@derivatives(None, lambda t, z, a, x: t * polygamma(a + 1, x))
+def polygamma(a: Array, x: Array) -> Array:
+    return lax.polygamma(*jnp.broadcast_arrays(a, x))
+
+
+def _beta_density(a: Array, b: Array, x: Array) -> Array:
+    special = jax.scipy.special
+    return jnp.exp(special.xlog1py(b - 1, -x) + special.xlogy(a - 1, x) - special.betaln(a, b))
+
+
+@kernel("Betainc")
+@derivatives(None, None, lambda t, z, a, b, x: t * _beta_density(a, b, x))
+def betainc(a: Array, b: Array, x: Array) -> Array:
+    shapes = [list(operand.shape) for operand in (a, b, x)]
+    require(
+        len({a.shape, b.shape, x.shape} - {()}) <= 1,
+        f"a, b and x must have one shape, or be scalars, not {shapes}",
+    )
+    return jnp.where((a > 0) & (b > 0), lax.betainc(*jnp.broadcast_arrays(a, b, x)), np.nan)
+
+
+@kernel("Spence")
+@derivatives(lambda t, y, x: t * jnp.where(x == 1, -1, jnp.log(x) / jnp.where(x == 1, 1, 1 - x)))
+def spence(x: Array) -> Array:
+    return jax.scipy.special.spence(x)
+
+
+_dawsn_ratio = fitted(lambda s, x: s.dawsn(x) * (x + 1 / x), 0, 1, 2, 3, 4, 5, 6, 8, 12, np.inf)
+
+
+@kernel("Dawsn")
+@derivatives(lambda t, y, x: t * (1 - 2 * x * y))
+def dawsn(x: Array) -> Array:
+    return _dawsn_ratio(jnp.abs(x)) / (x + 1 / x)
+
+
+def _scaled_expint(special: Any, x: np.ndarray) -> np.ndarray:
+    """x Ei(x) / exp(x), by its asymptotic series where Ei would overflow."""
+    if x.min() < 64:
+        return x * special.expi(x) * np.exp(-x)
+    return np.polyval(special.factorial(np.arange(30))[::-1], 1 / x)
+
+
+_expint_near = fitted(lambda s, x: s.expi(x) - np.log(x), 0, 2)
+_expint_far = fitted(_scaled_expint, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, np.inf)
+
+
+@kernel("Expint")
+@derivatives(lambda t, y, x: t * (jnp.exp(x) / x))
+def expint(x: Array) -> Array:
+    return jnp.where(x < 2, _expint_near(x) + jnp.log(x), _expint_far(x) / x * jnp.exp(x))

@@ -1,0 +1,1 @@
+"""Layers of neural networks: activations, convolutions, pooling, normalisation and losses."""

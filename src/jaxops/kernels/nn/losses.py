@@ -1,0 +1,54 @@
+"""Softmax and the losses."""
+
+import jax
+import jax.numpy as jnp
+
+from jaxops.kernels import Array, check, kernel, require
+from jaxops.kernels.math.derivatives import derivatives
+from jaxops.kernels.math.numbers import widened
+
+kernel("L2Loss")(lambda t: jnp.sum(jnp.square(widened(t))) / 2)
+
+
+def _logits(logits: Array) -> Array:
+    require(logits.ndim >= 1, "the logits must not be a scalar")
+    return widened(logits)
+
+
+@derivatives(lambda t, y, x: y * (t - jnp.sum(t * y, -1, keepdims=True)))
+def _softmax(logits: Array) -> Array:
+    return jax.nn.softmax(logits)
+
+
+kernel("Softmax")(lambda logits: _softmax(_logits(logits)))
+kernel("LogSoftmax")(lambda logits: jax.nn.log_softmax(_logits(logits)))
+
+
+# TensorFlow's gradient for the logits assumes that each row of labels sums to 1, even when it does not.
+@derivatives(
+    lambda t, loss, logits, labels: jnp.sum(t * (_softmax(logits) - labels), -1),
+    lambda t, loss, logits, labels: jnp.sum(t * -jax.nn.log_softmax(logits), -1),
+)
+def _cross_entropy(logits: Array, labels: Array) -> Array:
+    return jnp.sum(labels * -jax.nn.log_softmax(logits), -1)
+
+
+@kernel("SoftmaxCrossEntropyWithLogits")
+def softmax_cross_entropy(features: Array, labels: Array) -> tuple[Array, Array]:
+    logits, labels = jnp.broadcast_arrays(widened(features), widened(labels))
+    require(logits.ndim == 2, f"the logits and labels must broadcast to a matrix, not {list(logits.shape)}")
+    return _cross_entropy(logits, labels), _softmax(logits) - labels
+
+
+@kernel("SparseSoftmaxCrossEntropyWithLogits")
+def sparse_softmax_cross_entropy(features: Array, labels: Array) -> tuple[Array, Array]:
+    require(
+        features.ndim == 2 and labels.shape == features.shape[:1],
+        "the logits must be a matrix with a row for each label; their shapes are "
+        f"{list(features.shape)} and {list(labels.shape)}",
+    )
+    logits, classes = widened(features), features.shape[1]
+    require(classes > 0, "there must be at least one class")
+    check((labels >= 0) & (labels < classes), "labels{at} = {} is not in [0, {})", labels, classes)
+    chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1, wrap_negative_indices=False)
+    return -chosen[:, 0], _softmax(logits) - jax.nn.one_hot(labels, classes, dtype=logits.dtype)

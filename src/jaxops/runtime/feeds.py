@@ -1,0 +1,73 @@
+"""The user's side of a call: names for tensors, values to feed, and results as TensorFlow returns them."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.values import Cell, Resource, Variant
+from jaxops.schema import dtypes, tensors
+from jaxops.schema.dtypes import DType
+
+
+def element(graph: Graph, given: Any) -> Op | Output:
+    """The node or tensor that a name, or an object of this graph, stands for."""
+    if isinstance(given, str):
+        return graph.tensor(given) if ":" in given else graph.operation(given)
+    if not isinstance(given, Op | Output):
+        raise InvalidArgumentError(
+            f"expected the name of a node or tensor, or an Op or Output, got {given!r}"
+        )
+    if (given.op if isinstance(given, Output) else given).graph is not graph:
+        raise InvalidArgumentError(f"{given.name!r} belongs to another graph")
+    return given
+
+
+def tensor(graph: Graph, given: Any) -> Output:
+    """Like `element`, but a node stands for its output 0."""
+    found = element(graph, given)
+    return graph.tensor(found.name) if isinstance(found, Op) else found
+
+
+class Feed:
+    """What a tensor may be fed."""
+
+    def __init__(self, output: Output) -> None:
+        op = output.op
+        self.name = output.name
+        self.dtype: DType | None = output.dtype if op._spec else None
+        self.shape: tensors.PartialShape = (
+            op._attrs["shape"] if op.op_type.startswith("Placeholder") else None
+        )
+
+    def checked(self, value: Any) -> Any:
+        """The value as an array of this tensor's type and shape."""
+        if isinstance(value, Resource | Variant):
+            return value
+        if self.dtype in (dtypes.resource, dtypes.variant):
+            raise InvalidArgumentError(
+                f"{self.name!r} is a {self.dtype} tensor, which cannot be fed an array"
+            )
+        try:
+            array = tensors.to_array(value, self.dtype)
+        except (TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"cannot feed {self.name!r}: {error}") from None
+        self.check_shape(array.shape)
+        return array
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        if shape != self.shape and not tensors.compatible(self.shape, shape):
+            raise InvalidArgumentError(
+                f"cannot feed {self.name!r}: expected shape {tensors.format_shape(self.shape)}, "
+                f"got {tensors.format_shape(shape)}"
+            )
+
+
+def fetched(value: Any, dtype: DType | None) -> Any:
+    """A result as a NumPy array of the caller's own, or a NumPy scalar or bytes for rank 0."""
+    if type(value) is Cell and dtype is not dtypes.resource:
+        value = value.value
+    if isinstance(value, Resource) and dtype is dtypes.string:
+        return tensors.to_array(["localhost", value.name])  # the oldest ops' handles are such pairs
+    return value if isinstance(value, Resource | Variant) else np.array(value)[()]

@@ -1,0 +1,136 @@
+"""Runs parts of a graph and keeps its variables, as TensorFlow 1's Session does."""
+
+import collections
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from jaxops.compiler import ir, validate
+from jaxops.compiler.explain import describe
+from jaxops.compiler.lower import lower, without_gc
+from jaxops.compiler.plan import Plan
+from jaxops.errors import FailedPreconditionError, InvalidArgumentError
+from jaxops.formats.access import FileAccess, PathLike
+from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.store import Store
+from jaxops.runtime import feeds
+from jaxops.schema.dtypes import DType
+
+_PLANS_KEPT = 256
+
+
+class _Prepared(NamedTuple):
+    plan: Plan
+    feeds: list[feeds.Feed]
+    results: list[tuple[int, DType | None] | None]  # for each fetch, its place among the plan's results
+
+
+def _leaves(fetches: Any) -> Iterator[Any]:
+    if isinstance(fetches, list | tuple | Mapping):
+        for item in fetches.values() if isinstance(fetches, Mapping) else fetches:
+            yield from _leaves(item)
+    else:
+        yield fetches
+
+
+def _like(fetches: Any, values: Iterator[Any]) -> Any:
+    if isinstance(fetches, Mapping):
+        return {key: _like(item, values) for key, item in fetches.items()}
+    if isinstance(fetches, list | tuple):
+        items = [_like(item, values) for item in fetches]
+        return type(fetches)(*items) if hasattr(fetches, "_fields") else type(fetches)(items)
+    return next(values)
+
+
+class Session:
+    """The state of one graph, and the means to run it. It may be called from several threads.
+
+    allow_read, allow_write: confine the graph's file ops to these folders. With neither it is unconfined.
+    seed: makes the random ops that have no seed of their own repeatable.
+    py_funcs: the callables of the graph's PyFunc nodes, by token or by node name.
+    timeout: the seconds after which an op that blocks raises DeadlineExceededError.
+    precision: of float32 matrix products and convolutions, as in `jax.default_matmul_precision`.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        allow_read: Iterable[PathLike] | PathLike | None = None,
+        allow_write: Iterable[PathLike] | PathLike | None = None,
+        seed: int | None = None,
+        py_funcs: Mapping[str, Callable[..., Any]] | None = None,
+        timeout: float | None = None,
+        precision: str | None = None,
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise TypeError(f"a Session takes a Graph, as from jaxops.load_graph, not {type(graph).__name__}")
+        self.graph = graph
+        confined = allow_read is not None or allow_write is not None
+        files = FileAccess(folders(allow_read), folders(allow_write)) if confined else FileAccess()
+        self._store = Store(files, seed, py_funcs, timeout, precision)
+        self._plans: collections.OrderedDict[Any, _Prepared] = collections.OrderedDict()
+
+    def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
+        """Compute tensors and run nodes, given by name or as objects, in any nest of lists, tuples and dicts.
+
+        The result is the same nest, with a NumPy value for each tensor and None for each node.
+        """
+        feed_dict = feed_dict or {}
+        prepared = self._prepare(tuple(_leaves(fetches)), tuple(feed_dict))
+        results = prepared.plan.run([feed.checked(x) for feed, x in zip(prepared.feeds, feed_dict.values())])
+        with self._store.lock:
+            values = [place and feeds.fetched(results[place[0]], place[1]) for place in prepared.results]
+        return _like(fetches, iter(values))
+
+    def explain(self, fetches: Any, feeds: Iterable[Any] = ()) -> str:
+        """The stages that compute these fetches from these fed tensors, and why any runs on the host."""
+        return describe(self._prepare(tuple(_leaves(fetches)), tuple(feeds)).plan)
+
+    def close(self) -> None:
+        """Release the variables, files and threads. An op that is blocked raises CancelledError."""
+        self._store.close()
+        self._plans.clear()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _prepare(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
+        if self._store.closed:
+            raise FailedPreconditionError("the session is closed")
+        try:
+            prepared = self._plans.get((fetches, fed))
+        except TypeError:
+            prepared = None  # something is no name; planning says what
+        if prepared is None:
+            with without_gc():
+                prepared = self._plans[fetches, fed] = self._planned(fetches, fed)
+            if len(self._plans) > _PLANS_KEPT:
+                self._plans.popitem(last=False)
+        return prepared
+
+    def _planned(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
+        inputs = [feeds.tensor(self.graph, key) for key in fed]
+        for output, count in collections.Counter(inputs).items():
+            if count > 1:
+                raise InvalidArgumentError(f"{output.name!r} is fed twice")
+        wanted = [feeds.element(self.graph, fetch) for fetch in fetches]
+        outputs = {item: None for item in wanted if isinstance(item, Output)}
+        program = lower(
+            self.graph, self._store, inputs, [*outputs], [op for op in wanted if isinstance(op, Op)]
+        )
+        validate.raise_problems(program)
+        places = {
+            output: (at, ir.dtype_of(ref)) for at, (output, ref) in enumerate(zip(outputs, program.results))
+        }
+        results = [places[item] if isinstance(item, Output) else None for item in wanted]
+        return _Prepared(Plan.of(program, self._store), [*map(feeds.Feed, inputs)], results)
+
+
+def folders(given: Iterable[PathLike] | PathLike | None) -> list[PathLike]:
+    """One folder, several or none, as a list."""
+    if given is None:
+        return []
+    return [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else list(given)
