@@ -1,5 +1,25 @@
 """TensorFlow's operations on JAX."""
 
 from jaxops import errors, raw_ops
+from jaxops.graph import Graph, Op, Output, load_graph
+from jaxops.kernels import Static, kernel
+from jaxops.runtime.loading import load
+from jaxops.runtime.model import Model, Signature
+from jaxops.runtime.session import Session
+from jaxops.runtime.state import State
 
-__all__ = ["errors", "raw_ops"]
+__all__ = [
+    "Graph",
+    "Model",
+    "Op",
+    "Output",
+    "Session",
+    "Signature",
+    "State",
+    "Static",
+    "errors",
+    "kernel",
+    "load",
+    "load_graph",
+    "raw_ops",
+]

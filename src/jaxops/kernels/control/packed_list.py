@@ -1,0 +1,369 @@
+"""A list as buffers and a length: the form that compiled branches and loops carry."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxops import limits
+from jaxops.errors import ResourceExhaustedError
+from jaxops.kernels import Array, Variant, check, is_known
+from jaxops.kernels.binder import SMALL
+from jaxops.kernels.context import CURRENT, NeedsHost
+from jaxops.kernels.control.tensor_list import (
+    ItemList,
+    TensorList,
+    merged,
+    rows_at,
+    shape_of,
+    stacked,
+    static,
+    sum_of,
+    zero_of,
+)
+from jaxops.kernels.values import blank, is_traced, to_device, widened
+from jaxops.schema.tensors import PartialShape
+
+_RAGGED = "the elements of a list differ in shape"
+
+
+@jax.tree_util.register_static
+class Same:
+    """In the place of a buffer whose rows all hold one known value, such as a shape saved for a gradient."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def holds(self, other: Any) -> bool:
+        if isinstance(self.value, np.ndarray) and isinstance(other, np.ndarray):
+            return self.value.shape == other.shape and bool((self.value == other).all())
+        return self.value is other
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Same) and self.holds(other.value)
+
+    def __hash__(self) -> int:
+        return hash(shape_of(self.value))
+
+
+def _stays_known(leaf: Any) -> bool:
+    if isinstance(leaf, np.ndarray):
+        return leaf.dtype.kind == "O" or (leaf.dtype.kind in "iub" and leaf.size <= SMALL)
+    return not isinstance(leaf, jax.Array)
+
+
+def _numeric(leaf: Any) -> Array:
+    if not isinstance(leaf, np.ndarray | jax.Array) or leaf.dtype.kind == "O":
+        raise NeedsHost("a list holds strings or resources")
+    return to_device(leaf)
+
+
+def _buffer(column: Any, capacity: int) -> Array:
+    """A column as a buffer of this many rows."""
+    if isinstance(column, Same):
+        return jnp.broadcast_to(_numeric(column.value), (capacity, *column.value.shape))
+    limits.check_tensor_size((capacity, *column.shape[1:]), column.dtype.itemsize)
+    if len(column) >= capacity:
+        return column[:capacity] if len(column) > capacity else column
+    return jnp.pad(to_device(column), [(0, capacity - len(column))] + [(0, 0)] * (column.ndim - 1))
+
+
+def _row_shape(column: Any) -> tuple[int, ...]:
+    return shape_of(column.value) if isinstance(column, Same) else column.shape[1:]
+
+
+def _carried(item: Any) -> Any:
+    return item.carried() if isinstance(item, Variant) else item
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class PackedList(TensorList):
+    # For each leaf of an item, a buffer of `capacity` rows or a `Same`. None until the first write.
+    columns: tuple[Any, ...] | None = None
+    structure: Any = static(None)  # of an item
+    count: Any = None  # the length if it is run-time data; else it is `used`
+    # The rows that the code traced so far may have filled. A loop multiplies one step's gain by its steps.
+    used: int = static(0)
+    capacity: int = static(0)
+
+    is_packed = True
+
+    @classmethod
+    def _of(cls, like: TensorList, size: int, columns: Any = None, structure: Any = None) -> Self:
+        kind = {"dtype": like.dtype, "element_shape": like.element_shape, "max_size": like.max_size}
+        return cls(**kind, columns=columns, structure=structure, used=size, capacity=size)  # type: ignore[arg-type]
+
+    @classmethod
+    def of_rows(cls, like: TensorList, rows: Array) -> Self:
+        uniform = isinstance(rows, np.ndarray) and not rows.strides[0] and _stays_known(rows[0, ...])
+        return cls._of(like, len(rows), (Same(rows[0, ...]) if uniform else rows,), jax.tree.structure(0))
+
+    @classmethod
+    def of_items(cls, source: ItemList) -> Self:
+        present = [_carried(item) for item in source.items if item is not None]
+        if not present:
+            return cls._of(source, source.length)
+        widest = functools.reduce(widened, present)
+        filling = iter(present)
+        items = [zero_of(widest) if item is None else widened(next(filling), widest) for item in source.items]
+        if len({jax.tree.structure(item) for item in items}) > 1:
+            raise NeedsHost(_RAGGED)
+        columns: list[Any] = []
+        for leaves in zip(*map(jax.tree.leaves, items)):
+            if len({*map(shape_of, leaves)}) > 1:
+                raise NeedsHost(_RAGGED)
+            uniform = _stays_known(leaves[0]) and all(map(Same(leaves[0]).holds, leaves))
+            columns.append(Same(leaves[0]) if uniform else stacked([*map(_numeric, leaves)]))
+        return cls._of(source, source.length, tuple(columns), jax.tree.structure(widest))
+
+    def _with(self, **fields: Any) -> Self:
+        return dataclasses.replace(self, **fields)
+
+    @property
+    def length(self) -> Any:
+        if self.count is None:
+            return self.used
+        return self.count if is_traced(self.count) or _tracing() else int(self.count)
+
+    def packed(self) -> Self:
+        return self
+
+    def itemized(self) -> ItemList:
+        length = self.known_length()
+        if self.columns is None:
+            return self.with_items([None] * length)
+        host = self._with(columns=jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), self.columns))
+        return self.with_items([host._row(index) for index in range(length)])
+
+    def _is_concrete(self, *values: Any) -> bool:
+        """Whether a write happens now, when copying a buffer would cost more than a tuple."""
+        return not _tracing() and not any(map(is_traced, jax.tree.leaves((self, values))))
+
+    def _row(self, index: Any) -> Any:
+        def taken(column: Any) -> Any:
+            if isinstance(column, Same):
+                return column.value
+            if is_known(column, index):
+                return column[index, ...]
+            return lax.dynamic_index_in_dim(to_device(column), index, 0, False, allow_negative_indices=False)
+
+        assert self.columns is not None
+        return self.structure.unflatten([taken(column) for column in self.columns])
+
+    def _check(self, indices: Array) -> None:
+        inside = (indices >= 0) & (indices < self.length)
+        check(inside, "index {} is not in a list of {} elements", indices, self.length)
+
+    def get(self, index: Array, shape: PartialShape) -> Any:
+        self._check(index)
+        if self.columns is None:
+            return self.zeros(shape)
+        if not self.capacity:
+            return self.reserved(1).get(index, shape)
+        return self._row(np.clip(index, 0, self.capacity - 1) if is_known(index) else index)
+
+    def gather(self, indices: Array, shape: PartialShape) -> Array:
+        self._check(indices)
+        if self.columns is None:
+            return self.zeros(shape, len(indices))
+        if not self.dtype.is_numeric:
+            return self.itemized().gather(indices, shape)
+        (column,) = self.columns
+        merged(shape, _row_shape(column))
+        if isinstance(column, Same):
+            return np.broadcast_to(column.value, (len(indices), *column.value.shape))
+        return rows_at(column, indices)
+
+    def reserved(self, capacity: int) -> Self:
+        """With room for at least this many rows."""
+        if capacity <= self.capacity:
+            return self
+        columns = self.columns and tuple(c if isinstance(c, Same) else _buffer(c, capacity) for c in self.columns)
+        return self._with(columns=columns, capacity=capacity)
+
+    def _fitted(self, item: Any, may_stay_known: bool) -> tuple[Self, list[Any]]:
+        """The list with columns that can hold this item, and the item's leaves."""
+        item = _carried(item)
+        fitted = self
+        if self.columns is None:
+            leaves, structure = jax.tree.flatten(item)
+            columns = tuple(
+                Same(leaf)
+                if may_stay_known and _stays_known(leaf)
+                else _buffer(Same(zero_of(_numeric(leaf))), self.capacity)
+                for leaf in leaves
+            )
+            return self._with(columns=columns, structure=structure), leaves
+        if isinstance(item, Variant):
+            item = widened(item, self.reserved(1)._row(0))
+            if jax.tree.structure(item) != self.structure:
+                fitted = self._with_items_widened(item)
+        leaves, structure = jax.tree.flatten(item)
+        assert fitted.columns is not None
+        if structure != fitted.structure or [*map(shape_of, leaves)] != [*map(_row_shape, fitted.columns)]:
+            raise NeedsHost(_RAGGED)
+        return fitted, leaves
+
+    def _with_items_widened(self, like: Any) -> Self:
+        structures = []
+
+        def widen(*leaves: Array) -> list[Array]:
+            wide, structure = jax.tree.flatten(widened(self.structure.unflatten(leaves), like))
+            structures.append(structure)
+            return [*map(_numeric, wide)]
+
+        buffers = [_buffer(column, self.capacity) for column in self.columns or ()]
+        columns = jax.vmap(widen, axis_size=self.capacity)(*buffers)
+        return self._with(columns=tuple(columns), structure=structures[0])
+
+    def _stored(self, index: Any, leaves: Sequence[Any]) -> Self:
+        def put(column: Any, leaf: Any) -> Any:
+            if isinstance(column, Same) and column.holds(leaf):
+                return column
+            buffer = to_device(_buffer(column, self.capacity))
+            return lax.dynamic_update_index_in_dim(buffer, _numeric(leaf), index, 0, allow_negative_indices=False)
+
+        return self._with(columns=tuple(map(put, self.columns or (), leaves))) if self.capacity else self
+
+    def _extended(self, length: int) -> Self:
+        """Longer by unset rows. Both lengths are known."""
+        columns = self.columns and tuple(_buffer(_buffer(column, self.used), length) for column in self.columns)
+        return self._with(columns=columns, used=length, capacity=length)
+
+    def _appending(self, index: Any, length: Array) -> Self:
+        """With a row more, if the index is the length."""
+        grown = self.reserved(self.used + 1)
+        room = (index <= self.length) & (index < grown.capacity)
+        check(room, "a compiled list grows one element at a time", error=ResourceExhaustedError)
+        return grown._with(count=jnp.asarray(length, np.int32), used=self.used + 1)
+
+    def set(self, index: Array, item: Any, grow: bool = False) -> TensorList:
+        known = is_known(index) and self.count is None
+        if self._is_concrete(index, item) or (known and not self._takes(item)):
+            return self.itemized().set(np.asarray(index), item, grow)
+        self.admit(shape_of(item))
+        grown = self
+        if grow and known:
+            grown = self._extended(int(index) + 1) if index >= self.used else self
+        elif grow:
+            grown = self._appending(index, jnp.maximum(self.length, index + 1))
+        grown._check(index)
+        fitted, leaves = grown._fitted(item, may_stay_known=False)
+        return fitted._stored(index, leaves)
+
+    def _takes(self, item: Any) -> bool:
+        if not self.dtype.is_numeric:
+            return isinstance(item, Variant) or self.used == 0
+        return self.columns is None or _row_shape(self.columns[0]) == item.shape
+
+    def scatter(self, indices: Array, rows: Array) -> TensorList:
+        self.admit(rows.shape[1:])
+        grown = self
+        if is_known(indices) and self.count is None:
+            if self._is_concrete(rows) or not self.used or len(set(indices[indices < self.used])) == self.used:
+                kept = self.itemized() if self._is_concrete(rows) else self.with_items([None] * self.used)
+                return kept.scatter(indices, rows)
+            if indices.max(initial=-1) >= self.used:
+                grown = self._extended(int(indices.max()) + 1)
+        grown._check(indices)
+        fitted, _ = grown._fitted(np.broadcast_to(np.zeros((), rows.dtype), rows.shape[1:]), False)
+        assert fitted.columns is not None
+        buffer = to_device(_buffer(fitted.columns[0], fitted.capacity))
+        return fitted._with(columns=(buffer.at[indices].set(to_device(rows), mode="drop"),))
+
+    def push(self, item: Any) -> TensorList:
+        if self._is_concrete(item) or (self.count is None and not self._takes(item)):
+            return self.itemized().push(item)
+        self.admit(shape_of(item))
+        if self.max_size >= 0:
+            check(np.asarray(self.max_size) > self.length, "it is full, at {} elements", self.max_size)
+        if self.count is None:
+            grown = self.reserved(self.used + 1)._with(used=self.used + 1)
+        elif 0 <= self.max_size <= self.capacity:
+            grown = self._with(count=self.count + 1)
+        else:
+            grown = self._appending(self.count, self.count + 1)
+        fitted, leaves = grown._fitted(item, may_stay_known=self.used == 0)
+        return fitted._stored(self.length, leaves)
+
+    def pop(self, shape: PartialShape) -> tuple[TensorList, Any]:
+        length = self.length
+        check(length > 0, "there is nothing to pop")
+        item = self.get(np.maximum(length - 1, 0) if is_known(length) else length - 1, shape)
+        if isinstance(length, int):
+            return self._with(used=max(length - 1, 0), count=None), item
+        return self._with(count=length - 1), item
+
+    def zeros_like(self) -> Self:
+        if self.columns is None:
+            return self
+        if not self.dtype.is_numeric:  # lengths and flags within the items are no values
+            leaves = jax.tree.leaves(self.columns, is_leaf=lambda column: isinstance(column, Same))
+            inexact = [not isinstance(c, Same) and jnp.issubdtype(c.dtype, jnp.inexact) for c in leaves]
+            return self._with(columns=tuple(zero_of(c) if zero else c for c, zero in zip(leaves, inexact)))
+        return self._with(columns=(zero_of(_buffer(self.columns[0], self.capacity)),))
+
+    def plus(self, other: "PackedList") -> TensorList:
+        if self.columns is None or other.columns is None:
+            return other if self.columns is None else self
+        if not self.dtype.is_numeric:
+            return self.itemized() + other.itemized()
+        capacity = max(self.capacity, other.capacity)
+        total = sum_of(_buffer(self.columns[0], capacity), _buffer(other.columns[0], capacity))
+        return self._with(columns=(total,), capacity=capacity)
+
+    def widened(self, like: Any) -> Self:
+        if not isinstance(like, TensorList):
+            raise NeedsHost("a list meets a value of another kind")
+        other = blank(like).packed()
+        wide = self.reserved(other.capacity)
+        if other.columns is not None:
+            wide = wide._with_columns_like(other)
+        if self.count is None and (other.count is not None or other.used != self.used):
+            wide = wide._with(count=np.asarray(self.used, np.int32))
+        return wide._with(
+            used=max(self.used, other.used),
+            element_shape=_common(self.element_shape, other.element_shape),
+            max_size=self.max_size if self.max_size == other.max_size else -1,
+        )
+
+    def _with_columns_like(self, other: "PackedList") -> Self:
+        assert other.columns is not None
+        fitted, _ = self._fitted(other.reserved(1)._row(0), may_stay_known=self.used == 0)
+        assert fitted.columns is not None
+        alike = other.columns if fitted.structure == other.structure else [None] * len(fitted.columns)
+        return fitted._with(
+            columns=tuple(
+                mine if isinstance(mine, Same) and (mine == theirs) else _buffer(mine, fitted.capacity)
+                for mine, theirs in zip(fitted.columns, alike)
+            )
+        )
+
+    def for_loop(self, after: Any, trips: int | None) -> tuple[Self, Self]:
+        wide = self.widened(after)
+        gain = wide.used - self.used
+        if not gain:
+            return wide, wide
+        if trips is None and self.max_size < 0:
+            raise NeedsHost("a list grows in a loop with no known bound; max_iterations gives one")
+        bounds = [self.max_size] * (self.max_size >= 0) + ([] if trips is None else [self.used + gain * trips])
+        wide = wide.reserved(min(bounds))
+        return wide._with(used=self.used), wide._with(used=min(bounds))
+
+
+def _tracing() -> bool:
+    context = CURRENT.get()
+    return context is not None and context.tracing
+
+
+def _common(a: PartialShape, b: PartialShape) -> PartialShape:
+    """What two shapes agree on."""
+    if a is None or b is None or len(a) != len(b):
+        return None
+    return tuple(x if x == y else None for x, y in zip(a, b))
