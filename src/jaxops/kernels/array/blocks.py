@@ -61,7 +61,7 @@ def batch_to_space(input: Array, crops: Static, *, block_size: int, xp: NumPyLik
     return batch_to_space_nd(input, np.full(2, block_size), crops, xp=xp)
 
 
-def _channels_last(input: Array, data_format: str) -> Array:
+def channels_last(input: Array, data_format: str) -> Array:
     rank = 5 if data_format == "NCHW_VECT_C" else 4
     require_rank(input, "input", rank, rank)
     if data_format == "NCHW_VECT_C":
@@ -71,7 +71,7 @@ def _channels_last(input: Array, data_format: str) -> Array:
     return input.transpose(0, 2, 3, 1) if data_format == "NCHW" else input
 
 
-def _in_format(image: Array, data_format: str) -> Array:
+def in_format(image: Array, data_format: str) -> Array:
     if data_format == "NCHW_VECT_C":
         require(image.shape[3] % 4 == 0, f"a depth of {image.shape[3]} is no multiple of 4")
         return image.reshape(*image.shape[:3], image.shape[3] // 4, 4).transpose(0, 3, 1, 2, 4)
@@ -80,23 +80,23 @@ def _in_format(image: Array, data_format: str) -> Array:
 
 @kernel("SpaceToDepth")
 def space_to_depth(input: Array, *, block_size: int, data_format: str, xp: NumPyLike) -> Array:
-    image = _channels_last(input, data_format)
+    image = channels_last(input, data_format)
     batch, height, width, depth = image.shape
     divides = height % block_size == width % block_size == 0
     require(divides, f"block_size = {block_size} does not divide an image of {height} by {width}")
     height, width = height // block_size, width // block_size
     image = image.reshape(batch, height, block_size, width, block_size * depth).swapaxes(2, 3)
-    return _in_format(image.reshape(batch, height, width, block_size**2 * depth), data_format)
+    return in_format(image.reshape(batch, height, width, block_size**2 * depth), data_format)
 
 
 @kernel("DepthToSpace")
 def depth_to_space(input: Array, *, block_size: int, data_format: str, xp: NumPyLike) -> Array:
-    image = _channels_last(input, data_format)
+    image = channels_last(input, data_format)
     batch, height, width, depth = image.shape
     require(depth % block_size**2 == 0, f"block_size = {block_size}, squared, does not divide depth {depth}")
     depth //= block_size**2
     image = image.reshape(batch, height, width, block_size, block_size * depth).swapaxes(2, 3)
-    return _in_format(image.reshape(batch, height * block_size, width * block_size, depth), data_format)
+    return in_format(image.reshape(batch, height * block_size, width * block_size, depth), data_format)
 
 
 def _spatial(values: Sequence[int], name: str, rank: int) -> Sequence[int]:

@@ -3,7 +3,9 @@
 Kernels work with the channels last, and move them there and back for other data formats.
 """
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,8 +17,12 @@ import numpy as np
 from jaxops import limits
 from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels import Array, require
+from jaxops.kernels.math.numbers import is_integer
 
 Ints = tuple[int, ...]
+
+# Up to this many elements, a window's are visited in straight-line code, which XLA fuses into one loop.
+UNROLLED = 27
 
 
 class Layout:
@@ -71,7 +77,12 @@ def require_shape(name: str, x: Array, shape: Ints) -> None:
 
 def transposed(linear: Callable[[Array], Array], shape: Ints, cotangent: Array) -> Array:
     """The gradient of a linear function whose argument has this shape. It may be of integers."""
-    return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, cotangent.dtype))(cotangent)[0]
+    if not cotangent.size or 0 in shape:
+        return jnp.zeros(shape, cotangent.dtype)
+    if is_integer(cotangent):
+        return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, cotangent.dtype))(cotangent)[0]
+    # Unlike linear_transpose, vjp sees through branches, loops and custom rules.
+    return jax.vjp(linear, jnp.zeros_like(cotangent, shape=shape))[1](cotangent)[0]
 
 
 @dataclass(frozen=True)
@@ -108,33 +119,74 @@ class Window:
             room = length + sum(pads[-1]) - span + stride
             require(room > -stride, f"a window that spans {span} does not fit in an axis of {length}")
             outputs.append(max(room // stride, 0))
+        limits.check_tensor_size([shape[0], *outputs, shape[-1]])
         return cls(tuple(shape[1:-1]), tuple(sizes), strides, dilations, tuple(pads), tuple(outputs))
 
     def output_shape(self, batch: int, channels: int) -> Ints:
         return (batch, *self.outputs, channels)
 
+    @property
+    def volume(self) -> int:
+        return math.prod(self.sizes)
+
     def padded(self, x: Array, filler: Any = 0) -> Array:
+        if not any(map(any, self.pads)):
+            return x
         return jax.lax.pad(x, x.dtype.type(filler), [(0, 0, 0), *((*pad, 0) for pad in self.pads), (0, 0, 0)])
 
-    def tap(self, padded: Array, offsets: Ints) -> Array:
-        """The element at these offsets in every window."""
-        starts = [offset * dilation for offset, dilation in zip(offsets, self.dilations)]
-        ends = [start + (n - 1) * stride + 1 for start, n, stride in zip(starts, self.outputs, self.strides)]
-        batch, channels = padded.shape[0], padded.shape[-1]
-        return jax.lax.slice(padded, (0, *starts, 0), (batch, *ends, channels), (1, *self.strides, 1))
+    def offsets(self, number: Array) -> list[Array]:
+        """How far from its window's corner the element with this row-major number lies, along each axis."""
+        steps = [math.prod(self.sizes[axis + 1 :]) for axis in range(len(self.sizes))]
+        return [number // step % size * rate for step, size, rate in zip(steps, self.sizes, self.dilations)]
 
-    def positions(self, axis: int) -> np.ndarray:
-        """Along one axis, the input position of each output and offset. Padding lies out of range."""
-        starts = np.arange(self.outputs[axis]) * self.strides[axis] - self.pads[axis][0]
-        return (starts[:, None] + np.arange(self.sizes[axis]) * self.dilations[axis]).astype(np.int32)
+    def tap(self, padded: Array, number: Array) -> Array:
+        """The element with this number in every window."""
+        spans = [(count - 1) * stride + 1 for count, stride in zip(self.outputs, self.strides)]
+        starts, sizes = [0, *self.offsets(number), 0], [len(padded), *spans, padded.shape[-1]]
+        if not isinstance(number, int):
+            padded = jax.lax.dynamic_slice(padded, [jnp.int32(start) for start in starts], sizes)
+            starts = [0] * padded.ndim
+        ends = [start + size for start, size in zip(starts, sizes)]
+        return jax.lax.slice(padded, starts, ends, (1, *self.strides, 1))
 
-    def patches(self, x: Array, filler: Any = 0) -> Array:
-        """Every window of x, as [batch, *outputs, channels, elements of a window]."""
-        rank, shape = len(self.sizes), (*self.output_shape(x.shape[0], x.shape[-1]), math.prod(self.sizes))
-        limits.check_tensor_size(shape, x.dtype.itemsize)
-        if not x.size or 0 in shape:
-            return jnp.full(shape, filler, x.dtype)
-        x = self.padded(x, filler)
-        for axis in reversed(range(rank)):
-            x = jnp.take(x, self.positions(axis) + self.pads[axis][0], axis + 1, mode="clip")
-        return x.transpose(0, *range(1, 2 * rank + 2, 2), *range(2, 2 * rank + 1, 2)).reshape(shape)
+    def fold(self, step: Callable[[Array, Any], Any], initial: Any) -> Any:
+        """Apply `step(number, so_far)` for each element of the window, in row-major order."""
+        if self.volume <= UNROLLED:
+            return functools.reduce(lambda so_far, number: step(number, so_far), range(self.volume), initial)
+        return jax.lax.fori_loop(np.int32(1), np.int32(self.volume), step, step(0, initial))
+
+    def corners(self) -> list[np.ndarray]:
+        """Where the windows start along each axis, shaped to broadcast against the output."""
+        axes = zip(self.outputs, self.strides, self.pads)
+        starts = [np.arange(count) * stride - before for count, stride, (before, _) in axes]
+        return [start[None, ..., None].astype(np.int32) for start in np.ix_(*starts)]
+
+    def inside(self, number: Array) -> Array:
+        """Whether the element with this number is no padding, for each window."""
+        places = [corner + offset for corner, offset in zip(self.corners(), self.offsets(number))]
+        return functools.reduce(operator.and_, [(at >= 0) & (at < n) for at, n in zip(places, self.inputs)])
+
+    def flat_indices(self, numbers: Array) -> Array:
+        """Where in its flattened image lies the element that `numbers` names for each window and channel."""
+        index: Array = 0
+        for corner, offset, length in zip(self.corners(), self.offsets(numbers), self.inputs):
+            index = index * length + jnp.clip(corner + offset, 0, length - 1)
+        return index * numbers.shape[-1] + jax.lax.broadcasted_iota(np.int32, numbers.shape, numbers.ndim - 1)
+
+
+def picked(x: Array, indices: Array) -> Array:
+    """From each image of a batch, the elements at these flat indices."""
+    if not x.size or not indices.size:
+        return jnp.zeros(indices.shape, x.dtype)
+    take = jax.vmap(lambda image, at: image.ravel().at[at].get(mode="clip", wrap_negative_indices=False))
+    return take(x, indices)
+
+
+def scattered(cotangent: Array, indices: Array, shape: Ints) -> Array:
+    """The transpose of `picked`, for a batch of this shape."""
+    if not cotangent.size or 0 in shape:
+        return jnp.zeros(shape, cotangent.dtype)
+    blank = jnp.zeros(math.prod(shape[1:]), cotangent.dtype)
+    return jax.vmap(lambda at, values: blank.at[at].add(values, mode="drop"))(indices, cotangent).reshape(
+        shape
+    )

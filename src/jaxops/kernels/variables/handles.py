@@ -29,7 +29,8 @@ def _variable(node: str, attrs: Attrs) -> CellSpec:
     "VariableV2",
     owns=_variable,
     light=True,
-    ignores=("container", "shared_name", "shape", "debug_name", "allowed_devices"),  # the first three: `owns`
+    # `owns` reads the first four.
+    ignores=("container", "shared_name", "dtype", "shape", "debug_name", "allowed_devices"),
 )
 def variable(*, cell: Cell) -> Cell:
     return cell
