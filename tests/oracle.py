@@ -21,6 +21,7 @@ import tensorflow as tf
 
 import jaxops
 from jaxops.kernels import registry
+from jaxops.kernels.binder import Call
 from jaxops.schema import dtypes, opdefs, tensors
 from jaxops.schema.inference import infer_attrs
 from jaxops.schema.signatures import python_name
@@ -175,7 +176,9 @@ class Row:
 
         compare(eager(values))
         compare(through_session())
-        if registry.find(self.op).host or not all(d.is_numeric for d in types + spec.output_dtypes(attrs)):
+        if Call(registry.find(self.op), attrs).host or not all(
+            d.is_numeric for d in types + spec.output_dtypes(attrs)
+        ):
             return
         arrays = [*(values[i] for i in traced), *map(np.asarray, wanted)]
         with jax.enable_x64(any(_needs_64_bits(array) for array in arrays)):

@@ -7,6 +7,7 @@ from jaxops.compiler.ir import Kind, Node, Program
 from jaxops.compiler.prune import invariants
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.registry import Role
+from jaxops.kernels.values import Cell
 from jaxops.schema import dtypes
 
 
@@ -17,7 +18,7 @@ def analyse(program: Program, constant_args: Sequence[bool]) -> None:
 
 def _forward(program: Program, constant_args: Sequence[bool]) -> None:
     for arg, constant in zip(program.args, constant_args):
-        arg.constant = constant
+        arg.constant = arg.likely = constant
     for node in program.nodes:
         given = [producer.constant for producer, _ in node.inputs]
         if node.kind is Kind.LOOP:
@@ -32,6 +33,15 @@ def _forward(program: Program, constant_args: Sequence[bool]) -> None:
             given = [known or port.role is Role.SHAPED for known, port in zip(given, node.call.inputs)]
         node.constant = all(given) and is_pure(node)
         node.host = None if node.constant and node.call else _host_reason(node, given)
+        node.likely = node.constant or (not node.host and _is_likely_known(node, given))
+
+
+def _is_likely_known(node: Node, constant_inputs: list[bool]) -> bool:
+    """Counters that leave a loop, shapes that come off a stack, and what NumPy makes of those."""
+    if node.call is None or any(port.kind not in (None, Cell) for port in node.call.inputs):
+        return dtypes.int32 in node.dtypes or dtypes.int64 in node.dtypes
+    inputs = all(known or producer.likely for known, (producer, _) in zip(constant_inputs, node.inputs))
+    return node.op == "VariableShape" or (inputs and node.call.numpy_capable and is_pure(node))
 
 
 def is_pure(node: Node) -> bool:
@@ -45,18 +55,18 @@ def is_pure(node: Node) -> bool:
     if any(port.role in (Role.READ, Role.WRITE) for port in call.inputs) or (node.refs and not node.forwards):
         return False
     makes_objects = dtypes.variant in node.dtypes or dtypes.resource in node.dtypes
-    return not (call.kernel.host and (makes_objects or any(port.kind for port in call.inputs)))
+    return not (call.host and (makes_objects or any(port.kind for port in call.inputs)))
 
 
 def _host_reason(node: Node, constant_inputs: list[bool]) -> str | None:
     if node.kind is Kind.DATAFLOW:
         return "its Switch and Merge nodes form no regular branch or loop"
-    if node.call and isinstance(node.call.kernel.host, str):
-        return node.call.kernel.host
+    if node.call and isinstance(node.call.host, str):
+        return node.call.host
     varying = [ir.dtype_of(ref) for ref, constant in zip(node.inputs, constant_inputs) if not constant]
     if dtypes.string in varying or (node.call and dtypes.string in node.dtypes):
         return "it handles strings"
-    if node.call and node.call.kernel.host:
+    if node.call and node.call.host:
         is_plain = all(dtype and dtype.is_numeric for dtype in [*varying, *node.dtypes])
         return (
             "its result's shape depends on data" if is_plain and is_pure(node) else "it works on host objects"
@@ -71,20 +81,22 @@ def _host_reason(node: Node, constant_inputs: list[bool]) -> str | None:
 def _backward(program: Program) -> None:
     for node in reversed(program.nodes):
         # A value is worked out at trace time only from constants, or by NumPy.
-        folds = node.fold and (node.constant or bool(node.call and node.call.kernel.numpy_capable))
+        folds = node.fold and (node.constant or bool(node.call and node.call.numpy_capable))
         if node.call is None:
             node.static, optional = _structured_needs(node)
         else:
             roles = [port.role for port in node.call.inputs]
-            folds = folds or (node.constant and bool(node.call.kernel.host))
+            folds = folds or (node.constant and bool(node.call.host))
             node.static = [index for index, role in enumerate(roles) if role is Role.STATIC]
             optional = [index for index, role in enumerate(roles) if role is Role.OFFSET]
             for body in node.bodies:
                 _backward(body)
         for index, (producer, _) in enumerate(node.inputs):
-            if index in node.static or (producer.constant and index in optional):
-                producer.fold = True
-            elif folds and not (node.call and node.call.inputs[index].role is Role.SHAPED):
+            if (
+                index in node.static
+                or (producer.constant and index in optional)
+                or (folds and not (node.call and node.call.inputs[index].role is Role.SHAPED))
+            ):
                 producer.fold = True
 
 

@@ -15,7 +15,7 @@ from jaxops.compiler.packing import CellKind, Layout, Opaque, Packer, unpack
 from jaxops.compiler.partition import Part, owned_cells, written_cells
 from jaxops.errors import OpError
 from jaxops.kernels.binder import SMALL
-from jaxops.kernels.context import Context, Failure, NeedsHost
+from jaxops.kernels.context import Context, NeedsHost
 from jaxops.kernels.store import Store
 from jaxops.kernels.values import Cell, to_device
 
@@ -24,9 +24,6 @@ _COMPILATIONS_BEFORE_WARNING = 16
 
 class CheckFailed(Exception):
     """A run-time check failed. No cell has changed."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
 
 
 class Untraceable(Exception):
@@ -60,7 +57,6 @@ class DeviceStage:
     def __init__(self, part: Part, store: Store) -> None:
         self.part, self.store = part, store
         self.compilations = 0
-        self._codes: dict[Failure, int] = {}
         self._cells = [store.cell(spec) for spec in owned_cells(part.nodes).values()]
         written = written_cells(part.nodes)
         self._donates = [cell.name in written for cell in self._cells]
@@ -72,7 +68,7 @@ class DeviceStage:
         )
         direct = {n.inputs[index] for n in part.nodes if n.call for index in n.static}
         helpful = {n.inputs[index] for n in part.nodes for index in n.static}
-        helpful |= {ref for ref in part.inputs if ref[0].constant and ref[0].fold}
+        helpful |= {ref for ref in part.inputs if ref[0].likely and ref[0].fold}
         # The largest value of each input that joins the compile key.
         self._keyed = [np.inf if ref in direct else SMALL if ref in helpful else -1 for ref in part.inputs]
         self._jitted = jax.jit(self._traced, static_argnums=0, donate_argnums=1)
@@ -100,7 +96,7 @@ class DeviceStage:
             for position, content in contents.items():
                 heap[position].content = content
         if failed:
-            raise CheckFailed(list(self._codes)[failed - 1])
+            raise CheckFailed
         if arrays:
             arrays[-1].block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
         return [unpack(layout, remaining, heap) for layout in made.outputs]
@@ -141,7 +137,6 @@ class DeviceStage:
             {cell.name: cell for cell in heap[: len(self._cells)]},
             tracing=True,
             code=code,
-            codes=self._codes,
             journal=journal,
             constants={node.name: array for node, array in zip(self._constants, constants)},
         )

@@ -27,7 +27,7 @@ class Kind(enum.Enum):
 class Node:
     __slots__ = (
         *("name", "op", "kind", "attrs", "inputs", "control", "dtypes", "refs", "call", "bodies", "problem"),
-        *("constant", "fold", "host", "static", "reads", "writes", "effectful", "untraceable"),
+        *("constant", "likely", "fold", "host", "static", "reads", "writes", "effectful", "untraceable"),
     )
 
     def __init__(
@@ -49,6 +49,7 @@ class Node:
         self.effectful = False  # whether it must run when the function that holds it does
         # Set by the analysis:
         self.constant = False  # follows from constants and shapes alone
+        self.likely = False  # will probably be known at trace time, as a list's length usually is
         self.fold = False  # a Static input needs its value
         self.host: str | None = None  # why it cannot be traced
         self.static: Sequence[int] = ()  # the inputs whose values it needs at trace time

@@ -37,6 +37,7 @@ def lower(
     fetches: Sequence[Output],
     targets: Sequence[Op],
     known_feeds: Sequence[bool] = (),
+    pure: bool = False,
 ) -> Program:
     """The program may hold nodes that cannot run; `validate.raise_problems` reports them."""
     with without_gc():

@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxops.compiler import ir
 from jaxops.compiler.device_stage import CheckFailed, DeviceStage, Untraceable
@@ -14,9 +13,9 @@ from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.partition import Part, partition
 from jaxops.compiler.regions import Run
-from jaxops.errors import InvalidArgumentError, OpError, UnimplementedError
-from jaxops.kernels.binder import SMALL, as_output
-from jaxops.kernels.context import CURRENT, Context, NeedsHost
+from jaxops.errors import InvalidArgumentError
+from jaxops.kernels.binder import SMALL
+from jaxops.kernels.context import CURRENT, Context
 from jaxops.kernels.store import Store
 from jaxops.kernels.values import is_traced, to_host
 
@@ -24,15 +23,14 @@ from jaxops.kernels.values import is_traced, to_host
 _FEW_NODES = 32
 
 
-def _interpret(part: Part, store: Store, inputs: list[Any], run: Run, keep: bool = True) -> list[Any]:
+def _interpret(part: Part, store: Store, inputs: list[Any], run: Run) -> list[Any]:
     """Run nodes one by one on concrete values. If one fails, the cells are as they were."""
     context = Context(store, store.cells, on_host=True)
     values = dict(zip(part.inputs, inputs))
     with context.active(), jax.enable_x64(True), matmul_precision(store.precision):
         with context.rehearsal() as journal:
             run_nodes(part.nodes, values, run)
-            if keep:
-                journal.clear()
+            journal.clear()
     return [values[ref] for ref in part.outputs]
 
 
@@ -61,9 +59,8 @@ class CompiledStage:
     def __init__(self, part: Part, store: Store, lists_on_host: bool, among_others: bool) -> None:
         self.part, self.store, self._lists_on_host = part, store, lists_on_host
         self.fallback: Plan | None = None
-        kernels = [node.call.kernel if node.call else None for node in part.nodes]
-        in_numpy = all(kernel and kernel.numpy_capable for kernel in kernels)
-        self.is_trivial = in_numpy and all(k and (k.light or n.constant) for k, n in zip(kernels, part.nodes))
+        in_numpy = all(node.call and node.call.numpy_capable for node in part.nodes)
+        self.is_trivial = in_numpy and all(n.constant or (n.call and n.call.kernel.light) for n in part.nodes)
         self._is_slight = (
             in_numpy
             and among_others
@@ -82,17 +79,27 @@ class CompiledStage:
             return _interpret(self.part, self.store, inputs, evaluate)
         try:
             return self.device.run(inputs)
-        except CheckFailed as failed:
-            # The code says only which check failed. The same nodes, run one by one, also say on what value.
-            _interpret(self.part, self.store, inputs, evaluate, keep=False)
-            raise failed.failure.exception() from None
+        except CheckFailed:
+            # The code says only that a check failed. The same nodes, run one by one, say on what value, or
+            # get past what only a compiled program cannot do, such as outgrow a buffer.
+            return _interpret(self.part, self.store, inputs, evaluate)
         except Untraceable as untraceable:
-            culprit = untraceable.node
+            demoted = [] if _withdraw_guesses(self.part.nodes) else [untraceable.node]
         part = self.part
         self.fallback = Plan(
-            part.nodes, part.inputs, part.outputs, self.store, {culprit}, self._lists_on_host, True
+            part.nodes, part.inputs, part.outputs, self.store, demoted, self._lists_on_host, True
         )
         return self.fallback.run(inputs)
+
+
+def _withdraw_guesses(nodes: Sequence[Node]) -> bool:
+    """Make static inputs that were only likely to be known end a stage. Says whether there were any."""
+    members = set(nodes)
+    needed = {node.inputs[index][0] for node in nodes for index in node.static} & members
+    guessed = [node for node in needed if node.likely and not node.constant]
+    for node in guessed:
+        node.likely = False
+    return bool(guessed)
 
 
 class Plan:

@@ -25,11 +25,11 @@ def _mark(program: Program) -> tuple[set[Node], set[Ref]]:
             if item not in tensors:
                 tensors.add(item)
                 node, index = item
-                todo.append(node)
                 if node.kind is Kind.BRANCH:
                     todo += [body.results[index] for body in node.bodies]
                 elif node.kind is Kind.LOOP:
                     todo += [node.inputs[index], node.bodies[1].results[index]]
+                todo.append(node)  # first, since it links its bodies' arguments
         elif item not in nodes:
             nodes.add(item)
             todo += item.control

@@ -3,8 +3,9 @@
 import collections
 
 from jaxops.compiler import ir
-from jaxops.compiler.ir import Kind, Node, Program
+from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.errors import InvalidArgumentError, UnimplementedError
+from jaxops.kernels.context import NeedsHost
 from jaxops.schema import opdefs
 from jaxops.schema.dtypes import DType
 
@@ -65,12 +66,8 @@ def unsupported(program: Program) -> dict[str, list[str]]:
 
 def raise_problems(program: Program) -> None:
     if missing := unsupported(program):
-        listed = ", ".join(
-            f"{op} (node {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''})"
-            for op, names in missing.items()
-        )
         raise UnimplementedError(
-            f"jaxops has no kernel for {listed}; feed their outputs, or add them with jaxops.register_op "
+            f"jaxops has no kernel for {_listed(missing)}; feed their outputs, or add them with jaxops.register_op "
             "and jaxops.kernel"
         )
     for node in ir.walk(program.nodes):
@@ -80,3 +77,34 @@ def raise_problems(program: Program) -> None:
     if unfed:
         listed = ", ".join(f"'{node.name}:0' ({node.dtypes[0]})" for node in unfed)
         raise InvalidArgumentError(f"no value was given for the placeholder {listed}; feed it")
+
+
+def host_cut(program: Program) -> tuple[list[Node], list[Ref]]:
+    """The nodes that only the host can run, and the tensors by which their work reaches the rest."""
+    hosts = [node for node in program.nodes if node.host]
+    before = {node for node in ir.ancestors(hosts) if not node.constant or node.kind is Kind.ARG}
+    used = [ref for node in program.nodes if node not in before for ref in node.inputs] + program.results
+    return hosts, [ref for ref in dict.fromkeys(used) if ref[0] in before and ref[0].kind is not Kind.ARG]
+
+
+def require_traceable(program: Program) -> None:
+    hosts, cut = host_cut(program)
+    if hosts:
+        by_reason: dict[str | None, dict[str, list[str]]] = collections.defaultdict(
+            lambda: collections.defaultdict(list)
+        )
+        for node in hosts:
+            by_reason[node.host][node.op].append(node.name)
+        listed = "; ".join(f"{_listed(nodes)}: {reason}" for reason, nodes in by_reason.items())
+        tensors = [f"{node.name}:{port}" for node, port in cut]
+        raise NeedsHost(
+            f"a pure function cannot hold ops that need the host. {listed}. "
+            f"Use jaxops.split or a Session, or cut the graph at the tensors {tensors}"
+        )
+
+
+def _listed(names_by_op: dict[str, list[str]]) -> str:
+    return ", ".join(
+        f"{op} (node {names[0]!r}{f' and {len(names) - 1} more' if names[1:] else ''})"
+        for op, names in names_by_op.items()
+    )

@@ -90,6 +90,8 @@ class Call:
         self.inputs = [given for port, given in zip(spec.inputs, kernel.inputs) for _ in port.dtypes(attrs)]
         self.spans = opdefs.port_spans(spec.inputs, attrs)
         self.owned = kernel.owns(name or _eager_name(spec, attrs), attrs) if kernel.owns else None
+        self.host = kernel.host(attrs) if callable(kernel.host) else kernel.host
+        self.numpy_capable = bool(self.host) or kernel.numpy_capable
         self.wide = any(dtype.is_wide for dtype in self.input_dtypes + self.output_dtypes)
 
     def __call__(self, context: Context, inputs: Sequence[Any], fold: bool = False) -> list[Any]:
@@ -107,9 +109,9 @@ class Call:
                 if given.role is not Role.SHAPED
             ]
             fold = fold or dtypes.string in self.input_dtypes  # the other inputs come to the strings
-            if self.kernel.host or (fold and not any(map(is_traced, jax.tree.leaves(data)))):
+            if self.host or (fold and not any(map(is_traced, jax.tree.leaves(data)))):
                 return self._known(context, values)
-            if self.kernel.numpy_capable and self._stays_known(context, data):
+            if self.numpy_capable and self._stays_known(context, data):
                 return self._known(context, values)
             values = [
                 to_device(value) if given.role is Role.DATA else value
@@ -150,10 +152,10 @@ class Call:
     def _known(self, context: Context, values: list[Any]) -> list[Any]:
         values = [v if given.role is Role.SHAPED else to_host(v) for v, given in zip(values, self.inputs)]
         exactly = contextlib.nullcontext() if context.on_host else exact_now(self.wide)
-        if self.kernel.host or self.kernel.light:
+        if self.host or self.kernel.light:
             with exactly, np.errstate(all="ignore"):
                 return [to_host(value) for value in self._typed(self._invoke(context, values, np))]
-        if self.kernel.numpy_capable:
+        if self.numpy_capable:
             with np.errstate(all="ignore"):
                 return self._typed(self._invoke(context, values, np))
         with exactly:

@@ -37,6 +37,7 @@ Static = Annotated[np.ndarray, Role.STATIC]
 Offset = Annotated[Any, Role.OFFSET]
 Shaped = Annotated[Any, Role.SHAPED]
 ReadCell = Annotated[Cell, Role.READ]
+Placement = bool | str | Callable[[Attrs], bool | str]
 NumPyLike = Any  # the `xp` of a kernel: numpy or jax.numpy
 
 # Keywords that the binder supplies itself.
@@ -74,7 +75,7 @@ class Kernel:
 
     op: str
     function: Callable[..., Any]
-    host: bool | str
+    host: Placement
     ignores: tuple[str, ...]
     owns: Callable[[str, Attrs], CellSpec] | None
     forwards: bool
@@ -108,7 +109,7 @@ class Kernel:
     def numpy_capable(self) -> bool:
         """Whether it runs on known values without compiling anything."""
         reads_nothing = all(given.role is Role.SHAPED for given in self.inputs)
-        return bool(self.host) or self.light or reads_nothing or "xp" in self.keywords
+        return self.light or reads_nothing or "xp" in self.keywords
 
     def unread_attrs(self) -> set[str]:
         """The attributes that it neither reads nor declares irrelevant."""
@@ -123,7 +124,7 @@ _loading = threading.RLock()
 
 def kernel(
     *ops: str,
-    host: bool | str = False,
+    host: Placement = False,
     ignores: Iterable[str] = (),
     owns: Callable[[str, Attrs], CellSpec] | None = None,
     forwards: bool = False,
@@ -134,7 +135,8 @@ def kernel(
     Inputs arrive as positional arguments, and the remaining parameters ask for attributes by name.
     Annotate an input as `Static` if its value is needed at trace time.
 
-    host: the kernel works on NumPy arrays and cannot be traced. A string gives the reason.
+    host: the kernel works on NumPy arrays and cannot be traced. A string gives the reason, and a
+        function decides from a node's attributes.
     ignores: attributes that have no bearing on the result.
     owns: gives, from a node's name and attributes, the cell that arrives as the keyword `cell`.
     forwards: the outputs are the inputs themselves, untouched.

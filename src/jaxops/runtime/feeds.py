@@ -1,5 +1,7 @@
 """The user's side of a call: names for tensors, values to feed, and results as TensorFlow returns them."""
 
+import collections
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -28,6 +30,15 @@ def tensor(graph: Graph, given: Any) -> Output:
     """Like `element`, but a node stands for its output 0."""
     found = element(graph, given)
     return graph.tensor(found.name) if isinstance(found, Op) else found
+
+
+def distinct(graph: Graph, given: Iterable[Any]) -> list[Output]:
+    """The tensors to feed."""
+    found = [tensor(graph, item) for item in given]
+    for output, count in collections.Counter(found).items():
+        if count > 1:
+            raise InvalidArgumentError(f"{output.name!r} is fed twice")
+    return found
 
 
 class Feed:

@@ -1,7 +1,7 @@
 """A loaded model and its signatures."""
 
 import types
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxops.errors import InvalidArgumentError, NotFoundError
@@ -33,8 +33,14 @@ class Signature:
         self._defaults = definition.defaults
         self._fetches = [name for spec in self.outputs.values() for name in spec.names]
 
-    def _feeds(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The value of each tensor to feed, from inputs by key."""
+    def _feeds(self, only: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The value of each tensor to feed, from inputs by key. A single input may come by position."""
+        if only:
+            if inputs or not len(only) == len(self.inputs) == 1:
+                raise InvalidArgumentError(
+                    f"give the inputs of the signature {self.name!r} by keyword: {', '.join(self.inputs)}"
+                )
+            inputs = dict(zip(self.inputs, only))
         feeds: dict[str, Any] = {}
         for key in inputs:
             if key not in self.inputs:
@@ -59,13 +65,7 @@ class Signature:
         return {key: spec.pack([next(rest) for _ in spec.names]) for key, spec in self.outputs.items()}
 
     def __call__(self, /, *only: Any, **inputs: Any) -> dict[str, Any]:
-        if only:
-            if inputs or not len(only) == len(self.inputs) == 1:
-                raise InvalidArgumentError(
-                    f"give the inputs of the signature {self.name!r} by keyword: {', '.join(self.inputs)}"
-                )
-            inputs = dict(zip(self.inputs, only))
-        return self._results(self.model.session.run(self._fetches, self._feeds(inputs)))
+        return self._results(self.model.session.run(self._fetches, self._feeds(only, inputs)))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{k}: {v}" for k, v in d.items()) for d in (self.inputs, self.outputs))
@@ -99,6 +99,12 @@ class Model:
         self.signatures: Mapping[str, Signature] = types.MappingProxyType(
             _Signatures({name: Signature(self, name, found) for name, found in files.signature_defs.items()})
         )
+
+    def default_signature(self) -> Signature:
+        """Its only signature, or else `serving_default`."""
+        return self.signatures[
+            next(iter(self.signatures)) if len(self.signatures) == 1 else "serving_default"
+        ]
 
     def save(self, folder: PathLike, state: "State | None" = None) -> None:
         """Write a SavedModel with the values in `state`, and the session's for the rest.

@@ -8,7 +8,7 @@ from jaxops.compiler import ir, validate
 from jaxops.compiler.explain import describe
 from jaxops.compiler.lower import lower, without_gc
 from jaxops.compiler.plan import Plan
-from jaxops.errors import FailedPreconditionError, InvalidArgumentError
+from jaxops.errors import FailedPreconditionError
 from jaxops.formats.access import FileAccess, PathLike
 from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.store import Store
@@ -97,9 +97,13 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
+    def _open_store(self) -> Store:
         if self._store.closed:
             raise FailedPreconditionError("the session is closed")
+        return self._store
+
+    def _prepare(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
+        self._open_store()
         try:
             prepared = self._plans.get((fetches, fed))
         except TypeError:
@@ -112,10 +116,7 @@ class Session:
         return prepared
 
     def _planned(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
-        inputs = [feeds.tensor(self.graph, key) for key in fed]
-        for output, count in collections.Counter(inputs).items():
-            if count > 1:
-                raise InvalidArgumentError(f"{output.name!r} is fed twice")
+        inputs = feeds.distinct(self.graph, fed)
         wanted = [feeds.element(self.graph, fetch) for fetch in fetches]
         outputs = {item: None for item in wanted if isinstance(item, Output)}
         program = lower(

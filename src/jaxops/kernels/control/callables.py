@@ -45,7 +45,9 @@ def py_func(input: list[Any], *, token: str, Tout: tuple[DType, ...], node: str,
 
 
 @kernel("SymbolicGradient")
-def symbolic_gradient(input: list[Array], *, f: Callable[..., list[Array]], Tout: tuple[DType, ...]) -> list[Array]:
+def symbolic_gradient(
+    input: list[Array], *, f: Callable[..., list[Array]], Tout: tuple[DType, ...]
+) -> list[Array]:
     """The inputs are the function's arguments, then a gradient for each of its results."""
     args, given = input[: len(Tout)], input[len(Tout) :]
     sources = [index for index, dtype in enumerate(Tout) if dtype.is_inexact]

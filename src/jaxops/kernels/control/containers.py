@@ -37,7 +37,9 @@ class Optional(Variant):
         return Optional(tuple(map(sum_of, self.components, other.components)), self.present)
 
     def carried(self) -> "Optional":
-        parts = self.components and tuple(x.carried() if isinstance(x, Variant) else x for x in self.components)
+        parts = self.components and tuple(
+            x.carried() if isinstance(x, Variant) else x for x in self.components
+        )
         return Optional(parts, self.present)
 
     def widened(self, like: Any) -> "Optional":

@@ -98,12 +98,16 @@ def pop_back(input_handle: TensorList, element_shape: Offset, *, element_dtype: 
 
 
 @kernel("TensorListGather", light=True)
-def gather(input_handle: TensorList, indices: Offset, element_shape: Offset, *, element_dtype: DType) -> Array:
+def gather(
+    input_handle: TensorList, indices: Offset, element_shape: Offset, *, element_dtype: DType
+) -> Array:
     return _typed(input_handle, element_dtype).gather(indices.reshape(-1), partial_shape(element_shape))
 
 
 @kernel("TensorListStack", light=True)
-def stack(input_handle: TensorList, element_shape: Offset, *, element_dtype: DType, num_elements: int) -> Array:
+def stack(
+    input_handle: TensorList, element_shape: Offset, *, element_dtype: DType, num_elements: int
+) -> Array:
     if num_elements == -1:
         num_elements = input_handle.known_length()
     found = input_handle.length
@@ -119,7 +123,9 @@ def require_rows(tensor: Array, indices: Array) -> None:
 
 
 @kernel("TensorListScatterIntoExistingList", light=True)
-def scatter_into(input_handle: TensorList, tensor: Array, indices: Offset, *, element_dtype: DType) -> TensorList:
+def scatter_into(
+    input_handle: TensorList, tensor: Array, indices: Offset, *, element_dtype: DType
+) -> TensorList:
     require_rows(boxed(tensor), indices)
     return _typed(input_handle, element_dtype).scatter(indices, tensor)
 
@@ -181,7 +187,9 @@ def joined_rows(items: TensorList, shape: PartialShape, leading_dims: Array = ()
         return loose.zeros(None if rest is None else (rows, *rest))
 
     pieces = [
-        unset(int(leading_dims[at]) if first is None and at < len(leading_dims) else first) if item is None else item
+        unset(int(leading_dims[at]) if first is None and at < len(leading_dims) else first)
+        if item is None
+        else item
         for at, item in enumerate(elements)
     ]
     joined = namespace(*pieces).concatenate(pieces) if pieces else unset(0)
@@ -189,7 +197,9 @@ def joined_rows(items: TensorList, shape: PartialShape, leading_dims: Array = ()
 
 
 @kernel("TensorListConcat", light=True)
-def concat(input_handle: TensorList, *, element_dtype: DType, element_shape: PartialShape) -> tuple[Array, Array]:
+def concat(
+    input_handle: TensorList, *, element_dtype: DType, element_shape: PartialShape
+) -> tuple[Array, Array]:
     return joined_rows(_typed(input_handle, element_dtype), element_shape)
 
 
@@ -217,4 +227,6 @@ def concat_lists(input_a: Any, input_b: Any, *, element_dtype: DType) -> np.ndar
 def push_back_batch(input_handles: Any, tensor: Array, *, element_dtype: DType) -> np.ndarray:
     lists = boxed(input_handles)
     require_rows(boxed(tensor), lists)
-    return object_array(_typed(items, element_dtype).push(unboxed_row(tensor, at)) for at, items in enumerate(lists))
+    return object_array(
+        _typed(items, element_dtype).push(unboxed_row(tensor, at)) for at, items in enumerate(lists)
+    )

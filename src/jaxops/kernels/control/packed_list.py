@@ -184,7 +184,9 @@ class PackedList(TensorList):
         """With room for at least this many rows."""
         if capacity <= self.capacity:
             return self
-        columns = self.columns and tuple(c if isinstance(c, Same) else _buffer(c, capacity) for c in self.columns)
+        columns = self.columns and tuple(
+            c if isinstance(c, Same) else _buffer(c, capacity) for c in self.columns
+        )
         return self._with(columns=columns, capacity=capacity)
 
     def _fitted(self, item: Any, may_stay_known: bool) -> tuple[Self, list[Any]]:
@@ -227,13 +229,17 @@ class PackedList(TensorList):
             if isinstance(column, Same) and column.holds(leaf):
                 return column
             buffer = to_device(_buffer(column, self.capacity))
-            return lax.dynamic_update_index_in_dim(buffer, _numeric(leaf), index, 0, allow_negative_indices=False)
+            return lax.dynamic_update_index_in_dim(
+                buffer, _numeric(leaf), index, 0, allow_negative_indices=False
+            )
 
         return self._with(columns=tuple(map(put, self.columns or (), leaves))) if self.capacity else self
 
     def _extended(self, length: int) -> Self:
         """Longer by unset rows. Both lengths are known."""
-        columns = self.columns and tuple(_buffer(_buffer(column, self.used), length) for column in self.columns)
+        columns = self.columns and tuple(
+            _buffer(_buffer(column, self.used), length) for column in self.columns
+        )
         return self._with(columns=columns, used=length, capacity=length)
 
     def _appending(self, index: Any, length: Array) -> Self:
@@ -266,7 +272,11 @@ class PackedList(TensorList):
         self.admit(rows.shape[1:])
         grown = self
         if is_known(indices) and self.count is None:
-            if self._is_concrete(rows) or not self.used or len(set(indices[indices < self.used])) == self.used:
+            if (
+                self._is_concrete(rows)
+                or not self.used
+                or len(set(indices[indices < self.used])) == self.used
+            ):
                 kept = self.itemized() if self._is_concrete(rows) else self.with_items([None] * self.used)
                 return kept.scatter(indices, rows)
             if indices.max(initial=-1) >= self.used:
@@ -352,7 +362,9 @@ class PackedList(TensorList):
             return wide, wide
         if trips is None and self.max_size < 0:
             raise NeedsHost("a list grows in a loop with no known bound; max_iterations gives one")
-        bounds = [self.max_size] * (self.max_size >= 0) + ([] if trips is None else [self.used + gain * trips])
+        bounds = [self.max_size] * (self.max_size >= 0) + (
+            [] if trips is None else [self.used + gain * trips]
+        )
         wide = wide.reserved(min(bounds))
         return wide._with(used=self.used), wide._with(used=min(bounds))
 

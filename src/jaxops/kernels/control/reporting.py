@@ -19,7 +19,9 @@ def _summary(value: Any, most: int) -> str:
         return "[?]"
     flat = np.asarray(value).reshape(-1)
     items = flat if most < 0 else flat[:most]
-    words = [item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item) for item in items]
+    words = [
+        item.decode(errors="backslashreplace") if isinstance(item, bytes) else str(item) for item in items
+    ]
     return f"[{' '.join(words)}{'...' if len(items) < len(flat) else ''}]"
 
 
@@ -35,7 +37,9 @@ def _prints(node: str, attrs: Any) -> CellSpec:
 
 
 @kernel("Print", host="it prints", owns=_prints)
-def print_and_pass(input: Any, data: list[Any], *, message: str, first_n: int, summarize: int, cell: Cell) -> Any:
+def print_and_pass(
+    input: Any, data: list[Any], *, message: str, first_n: int, summarize: int, cell: Cell
+) -> Any:
     if first_n < 0 or cell.value < first_n:
         cell.value = np.asarray(cell.value + 1)
         print(message + "".join(_summary(value, summarize) for value in data), file=sys.stderr)

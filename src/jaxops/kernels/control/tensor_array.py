@@ -44,7 +44,9 @@ class _Contents(Variant):
         return dataclasses.replace(self, lists=lists)
 
     def for_loop(self, after: Any, trips: int | None) -> tuple[Variant, Variant]:
-        forms: Any = {key: mine.for_loop(theirs, trips) for key, (mine, theirs) in self._paired(after).items()}
+        forms: Any = {
+            key: mine.for_loop(theirs, trips) for key, (mine, theirs) in self._paired(after).items()
+        }
         entering, leaving = ({key: form[side] for key, form in forms.items()} for side in range(2))
         return dataclasses.replace(self, lists=entering), dataclasses.replace(self, lists=leaving)
 
@@ -72,7 +74,9 @@ class TensorArray(Resource):
         return items
 
     def update(self, items: TensorList) -> None:
-        self.cell.value = dataclasses.replace(self.contents, lists={**self.contents.lists, self.source: items})
+        self.cell.value = dataclasses.replace(
+            self.contents, lists={**self.contents.lists, self.source: items}
+        )
 
     def _tracked(self, indices: Array) -> frozenset[int]:
         tracks = self.source == _FORWARD and is_known(indices) and not current().conditional
@@ -90,8 +94,15 @@ class TensorArray(Resource):
         positions, contents, items = self._tracked(indices), self.contents, self.items(dtype)
         for index in positions & (contents.written | contents.cleared):
             require(False, f"index {index} has already been written or read")
-        if is_known(indices) and isinstance(items.length, int) and not self.grows and not current().conditional:
-            require((indices < items.length).all(), f"an index is not in an array of fixed size {items.length}")
+        if (
+            is_known(indices)
+            and isinstance(items.length, int)
+            and not self.grows
+            and not current().conditional
+        ):
+            require(
+                (indices < items.length).all(), f"an index is not in an array of fixed size {items.length}"
+            )
         if positions:
             self.cell.value = dataclasses.replace(contents, written=contents.written | positions)
         if self.identical and not current().conditional:
@@ -100,7 +111,13 @@ class TensorArray(Resource):
 
 
 def _create(
-    size: np.ndarray, dtype: DType, shape: PartialShape, name: str, grows: bool, clears: bool, same: bool = False
+    size: np.ndarray,
+    dtype: DType,
+    shape: PartialShape,
+    name: str,
+    grows: bool,
+    clears: bool,
+    same: bool = False,
 ) -> TensorArray:
     items = resize(ItemList(dtype=dtype, element_shape=shape), size)
     return TensorArray(Cell(name, content=_Contents({_FORWARD: items})), name, _FORWARD, grows, clears, same)
@@ -133,7 +150,9 @@ def create_with_flow(
     node: str,
 ) -> tuple[TensorArray, float]:
     name = tensor_array_name or node
-    return _create(size, dtype, element_shape, name, dynamic_size, clear_after_read, identical_element_shapes), 0.0
+    return _create(
+        size, dtype, element_shape, name, dynamic_size, clear_after_read, identical_element_shapes
+    ), 0.0
 
 
 @kernel("TensorArrayGrad", "TensorArrayGradV2", light=True)
@@ -144,7 +163,9 @@ def gradient(handle: TensorArray, flow_in: Any, *, source: str, prefix: tuple[in
         items = handle.items().zeros_like()
         if prefix:
             shape = None if items.element_shape is None else (*prefix, *items.element_shape)
-            zeros = [x if x is None else np.broadcast_to(x, (*prefix, *x.shape)) for x in items.itemized().items]
+            zeros = [
+                x if x is None else np.broadcast_to(x, (*prefix, *x.shape)) for x in items.itemized().items
+            ]
             items = dataclasses.replace(items.with_items(zeros), element_shape=shape)
         found.update(items)
     return found
@@ -181,7 +202,9 @@ def read(handle: TensorArray, index: Offset, flow_in: Any, *, dtype: DType) -> A
 
 
 @kernel(*_versions("Gather"), light=True)
-def gather(handle: TensorArray, indices: Offset, flow_in: Any, *, dtype: DType, element_shape: PartialShape) -> Array:
+def gather(
+    handle: TensorArray, indices: Offset, flow_in: Any, *, dtype: DType, element_shape: PartialShape
+) -> Array:
     require(indices.ndim == 1, f"the indices must be a vector, not of shape {list(indices.shape)}")
     return handle.reading(indices, dtype).gather(indices, element_shape)
 

@@ -159,7 +159,9 @@ class TensorList(Variant):
         require(self.dtype is other.dtype, f"cannot add lists of {self.dtype} and {other.dtype}")
         shape = merged(self.element_shape, other.element_shape)
         if isinstance(self.length, int) and isinstance(other.length, int):
-            require(self.length == other.length, f"cannot add lists of {self.length} and {other.length} items")
+            require(
+                self.length == other.length, f"cannot add lists of {self.length} and {other.length} items"
+            )
         if self.is_packed or other.is_packed:
             total: TensorList = self.packed().plus(other.packed())
         else:

@@ -1,0 +1,102 @@
+"""`convert`: from a signature, or a cut of a model, Session or graph, to a pure function."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.store import Store
+from jaxops.runtime import feeds
+from jaxops.runtime.function import Convention, Function, Options, Source
+from jaxops.runtime.model import Model, Signature
+from jaxops.runtime.session import Session
+from jaxops.runtime.trainable import Pattern
+
+Names = Iterable[str | Op | Output] | str | Op | Output
+
+
+def convert(
+    source: Any,
+    *example_args: Any,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    targets: Names = (),
+    trainable: Pattern | None = None,
+    checks: bool = False,
+    max_iterations: int | None = None,
+    seed: int | None = None,
+    precision: str | None = None,
+) -> Function:
+    """A pure function `f` with `outputs, state = f(f.state, ...)`.
+
+    source: a signature, or a model with a default one, for keyword inputs and a dict of outputs; or a model,
+        Session or Graph with `outputs`, for positional inputs and a list of outputs.
+    inputs, outputs: tensors, by name or as objects. targets: nodes to run as well, such as a train op.
+    trainable: a regular expression, or a predicate, for the names of the variables that become params. In a
+        frozen graph it chooses among the constants.
+    checks: record the first failed assertion or bounds check in `state.error`, for `f.check(state)`.
+    max_iterations: bounds the loops whose length depends on data, which makes them differentiable.
+    seed: makes the random ops that have no seed of their own repeatable.
+    precision: of float32 matrix products and convolutions, as in `jax.default_matmul_precision`.
+    """
+    if max_iterations is not None and max_iterations < 0:
+        raise InvalidArgumentError(f"max_iterations must not be negative, got {max_iterations}")
+    options = Options(trainable, checks, max_iterations, seed, precision)
+    return Function(*source_of(source, inputs, outputs, targets), options)
+
+
+def source_of(
+    given: Any, inputs: Names | None, outputs: Names | None, targets: Names
+) -> tuple[Source, Convention]:
+    if isinstance(given, Model) and inputs is None and outputs is None and given.signatures:
+        given = given.default_signature()
+    if isinstance(given, Signature):
+        if inputs is not None or outputs is not None:
+            raise InvalidArgumentError(
+                "a signature has its own inputs and outputs; pass the model to choose others"
+            )
+        return _of_signature(given, _listed(targets))
+    if not isinstance(given, Model | Session | Graph):
+        raise TypeError(f"cannot convert a {type(given).__name__}; pass a signature, model, Session or Graph")
+    if outputs is None and not _listed(targets):
+        raise InvalidArgumentError(
+            "name the outputs=[...] to compute; `jaxops inspect` shows the likely ones"
+        )
+    source = _cut(given, _listed(inputs), _listed(outputs), _listed(targets))
+
+    def bind(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        if kwargs or len(args) != len(source.feeds):
+            names = ", ".join(feed.name for feed in source.feeds) or "no input"
+            raise InvalidArgumentError(f"after the state, the function takes by position: {names}")
+        return args
+
+    return source, Convention(bind, list)
+
+
+def _listed(names: Names | None) -> list[Any]:
+    return [names] if isinstance(names, str | Op | Output) else list(names or ())
+
+
+def _cut(given: Model | Session | Graph, inputs: list[Any], outputs: list[Any], targets: list[Any]) -> Source:
+    graph = given if isinstance(given, Graph) else given.graph
+    session = given.session if isinstance(given, Model) else given
+    nodes = [feeds.element(graph, target) for target in targets]
+    return Source(
+        graph,
+        session._open_store() if isinstance(session, Session) else Store(),
+        feeds.distinct(graph, inputs),
+        [feeds.tensor(graph, output) for output in outputs],
+        [node.op if isinstance(node, Output) else node for node in nodes],
+        given.trainable_variables if isinstance(given, Model) else None,
+    )
+
+
+def _of_signature(signature: Signature, targets: list[Any]) -> tuple[Source, Convention]:
+    names = [name for spec in signature.inputs.values() for name in spec.names]
+    source = _cut(signature.model, names, signature._fetches, targets)
+
+    def bind(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        given = signature._feeds(args, kwargs)
+        return [given[name] if name in given else signature.model.session.run(name) for name in names]
+
+    return source, Convention(bind, signature._results)

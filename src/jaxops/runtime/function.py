@@ -1,0 +1,205 @@
+"""A part of a graph as a pure JAX function with explicit state."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.compiler import validate
+from jaxops.compiler.analysis import large_constants
+from jaxops.compiler.evaluate import evaluate
+from jaxops.compiler.ir import Program
+from jaxops.compiler.lower import lower
+from jaxops.compiler.numerics import matmul_precision
+from jaxops.compiler.partition import owned_cells
+from jaxops.errors import InvalidArgumentError
+from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.context import Context, Failure, NeedsHost
+from jaxops.kernels.store import Store
+from jaxops.kernels.values import Cell, dereferenced, narrowed, to_device, to_host
+from jaxops.runtime.eager import as_input
+from jaxops.runtime.feeds import Feed
+from jaxops.runtime.state import State
+from jaxops.runtime.trainable import Pattern, choose_params
+from jaxops.schema import dtypes
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """See `convert`."""
+
+    trainable: Pattern | None = None
+    checks: bool = False
+    max_iterations: int | None = None
+    seed: int | None = None
+    precision: str | None = None
+
+
+class Source(NamedTuple):
+    """What is converted: a cut of a graph, and where its variables' values are."""
+
+    graph: Graph
+    store: Store
+    feeds: Sequence[Output]
+    fetches: Sequence[Output]
+    targets: Sequence[Op] = ()
+    trainable: frozenset[str] | None = None  # None if the model does not say
+
+
+class Convention(NamedTuple):
+    """How a call's arguments become a value per feed, and a value per fetch becomes its result."""
+
+    bind: Callable[[Sequence[Any], Mapping[str, Any]], Sequence[Any]]
+    pack: Callable[[list[Any]], Any]
+
+
+class Function:
+    """`outputs, state = f(state, *inputs)`, for `jit`, `grad`, `vmap` and the rest. `jaxops.convert` makes one.
+
+    state: the first state, a copy of the variables as they were at conversion.
+    """
+
+    def __init__(self, source: Source, convention: Convention, options: Options) -> None:
+        self._source, self._convention, self._options = source, convention, options
+        self._feeds = [Feed(output) for output in source.feeds]
+        # Integers may come as NumPy arrays, and so be shapes. The call shows whether they do.
+        self._program = self._lowered([_may_be_known(feed) for feed in self._feeds])
+        self._specs = owned_cells(self._program.nodes)
+        self._codes: dict[Failure, int] = {}
+        self._constants = {node.name: node.attrs["value"] for node in large_constants(self._program.nodes)}
+        with jax.ensure_compile_time_eval():
+            self.state = self._first_state()
+        self.__name__ = "jaxops_function"
+
+    def _lowered(self, known_feeds: Sequence[bool]) -> Program:
+        graph, store, feeds, fetches, targets, _ = self._source
+        program = lower(graph, store, feeds, fetches, targets, known_feeds, pure=True)
+        validate.raise_problems(program)
+        validate.require_traceable(program)
+        return program
+
+    def _first_state(self) -> State:
+        store, options = self._source.store, self._options
+        variables, rng = {}, {}
+        with store.lock:
+            for name, spec in self._specs.items():
+                if spec.role == "rng" and spec.initial and options.seed is not None:
+                    content = spec.initial(options.seed)
+                else:
+                    content = store.cell(spec).content
+                if content is not None:
+                    (rng if spec.role == "rng" else variables)[name] = _copied(content, name)
+        params, self._tuned = choose_params(
+            self._program, variables, self._source.trainable, options.trainable
+        )
+        return State(
+            params={name: variables.pop(name) for name in params}
+            | {name: _copied(value, name) for name, value in self._tuned.items()},
+            buffers=variables,
+            rng=rng,
+            constants={n: _copied(value, n) for n, value in self._constants.items() if n not in self._tuned},
+            error=jnp.zeros((), np.int32) if options.checks else None,
+        )
+
+    def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
+        if not isinstance(state, State):
+            raise TypeError(f"the first argument is the state, such as f.state, not a {type(state).__name__}")
+        inputs = [_checked(feed, x) for feed, x in zip(self._feeds, self._convention.bind(args, kwargs))]
+        cells = {name: Cell(name, spec.dtype, spec.shape) for name, spec in self._specs.items()}
+        for name, cell in cells.items():
+            cell.content = self._content(state, name)
+        options, written = self._options, dict[Cell, Any]()
+        code = Cell("error code", content=np.int32(0) if state.error is None else state.error)
+        context = Context(
+            self._source.store,
+            cells,
+            tracing=True,
+            code=code if options.checks else None,
+            codes=self._codes,
+            journal=written,
+            constants={n: state.constants[n] for n in self._constants if n in state.constants}
+            | {name: self._content(state, name) for name in self._tuned},
+            differentiable=True,
+            max_iterations=options.max_iterations,
+        )
+        try:
+            with context.active(), matmul_precision(options.precision):
+                results = evaluate(self._program, inputs)
+        except NeedsHost:
+            self._lowered([isinstance(value, np.ndarray) for value in inputs])  # it may have more to say
+            raise
+        outputs = [to_device(dereferenced(value)) for value in results]
+        groups = {name: dict(getattr(state, name)) for name in ("params", "buffers", "rng")}
+        for name, cell in cells.items():
+            if cell in written:
+                group = "params" if name in state.params else "buffers"
+                groups["rng" if self._specs[name].role == "rng" else group][name] = to_device(cell.content)
+        error = jnp.asarray(code.content) if options.checks else state.error
+        return self._convention.pack(outputs), state.replace(**groups, error=error)
+
+    def _content(self, state: State, name: str) -> Any:
+        if name in self.state.rng:
+            return state.rng.get(name, self.state.rng[name])
+        first = self.state.params.get(name, self.state.buffers.get(name))
+        value = state.params.get(name, state.buffers.get(name))
+        if value is None and first is not None:
+            raise InvalidArgumentError(
+                f"the state has no variable {name!r}; start from this function's .state"
+            )
+        spec = self._specs.get(name)
+        if not hasattr(value, "dtype") or not hasattr(first, "shape"):
+            return value
+        if value.shape != first.shape and (spec is None or spec.shape == first.shape):
+            raise InvalidArgumentError(
+                f"the variable {name!r} has shape {list(first.shape)}, but {list(value.shape)} in the state"
+            )
+        dtype = jax.dtypes.canonicalize_dtype(spec.dtype.numpy if spec and spec.dtype else first.dtype)
+        return value if dtype.kind == "O" else jnp.asarray(to_device(value), dtype)
+
+    def check(self, state: State) -> None:
+        """Raise the error that a call recorded in `state.error`, if any. It needs `checks=True`."""
+        if state.error is None:
+            raise InvalidArgumentError("the state records no errors; convert with checks=True")
+        if codes := [code for code in np.asarray(state.error).flat if code]:
+            raise list(self._codes)[codes[0] - 1].exception()
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([part.name for part in parts] for parts in (self._feeds, self._source.fetches))
+        return f"<Function {inputs} -> {outputs}>"
+
+
+def _may_be_known(feed: Feed) -> bool:
+    return feed.dtype is not None and feed.dtype.is_numeric and not feed.dtype.is_inexact
+
+
+def _copied(content: Any, name: str) -> Any:
+    """A Session donates its buffers, so the state has its own."""
+
+    def copy(leaf: Any) -> Any:
+        array = np.array(to_host(leaf))
+        return array if array.dtype.kind == "O" else jnp.asarray(narrowed(array, f"the variable {name!r}"))
+
+    return jax.tree.map(copy, content)
+
+
+def _checked(feed: Feed, value: Any) -> Any:
+    if feed.dtype in (None, dtypes.resource, dtypes.variant) or not any(
+        isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value)
+    ):
+        return value if isinstance(value, jax.Array) else feed.checked(value)
+    assert feed.dtype is not None
+    try:
+        array = jnp.asarray(value)
+        both_floats = feed.dtype.is_floating and jnp.issubdtype(array.dtype, jnp.floating)
+        narrower = feed.dtype.numpy.kind in "iu" and array.dtype.kind in "iu"
+        if both_floats or (narrower and feed.dtype.numpy.itemsize >= 4):
+            array = array.astype(jax.dtypes.canonicalize_dtype(feed.dtype.numpy))
+        else:
+            array = as_input(array, feed.dtype)
+    except (TypeError, ValueError) as error:
+        raise InvalidArgumentError(f"cannot feed {feed.name!r}: {error}") from None
+    feed.check_shape(array.shape)
+    return array
