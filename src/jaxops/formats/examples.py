@@ -1,0 +1,180 @@
+"""Reads the features of tf.Example and tf.SequenceExample messages into columns.
+
+Joined messages parse as one, with their repeated fields concatenated. So a batch is joined, with a marker
+between the messages to show where each ends, and parsed in one call; then each wanted feature likewise.
+Anything irregular is read again a message at a time, which also finds whom to blame.
+"""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.formats.ragged import splits_of
+from jaxops.formats.wire import Field, delimited, view
+from jaxops.schema import messages
+from jaxops.schema.tensors import object_array
+
+FEATURES, FEATURE_LISTS = 1, 2  # the field numbers of the two maps; a SequenceExample's context is the first
+
+_KINDS = {"O": ("bytes_list", 1), "f": ("float_list", 2), "i": ("int64_list", 3)}
+_MARKER = os.urandom(12)
+_FEW = 6  # below this many messages, joining them does not pay
+
+
+class Column(NamedTuple):
+    """The values of one feature in many messages."""
+
+    values: np.ndarray
+    lengths: np.ndarray  # how many of the values each message has
+    present: np.ndarray  # whether it has a list at all, if only an empty one
+
+
+@functools.cache
+def _map_view(field: int) -> tuple[Any, bytes]:
+    """A class that gives a map's keys and values as two lists, and a message that holds just the marker."""
+    entry = Field("entry", 1, (Field("keys", 1), Field("values", 2)))
+    marker = delimited(field, delimited(1, delimited(1, _MARKER) + delimited(2, b"")))
+    return view(Field("map", field, (entry,))), marker
+
+
+@functools.cache
+def _feature_view(number: int) -> tuple[Any, bytes]:
+    """A class that gives a Feature's strings or packed runs of numbers, and a Feature with the marker."""
+    return view(Field("list", number, (Field("items", 1),))), delimited(number, delimited(1, _MARKER))
+
+
+def _entries(record: bytes, field: int, number: int) -> dict[bytes, bytes]:
+    try:
+        entry = _map_view(field)[0].FromString(record).map.entry
+    except DecodeError:
+        entry = None
+    if entry is None or len(entry.keys) != len(entry.values):
+        raise InvalidArgumentError(f"record {number} is not a valid Example; it starts with {record[:40]!r}")
+    return dict(zip(entry.keys[:], entry.values[:]))
+
+
+def _joined_entries(records: Sequence[bytes], keys: list[bytes], field: int) -> list[list[Any]] | None:
+    parser, marker = _map_view(field)
+    try:
+        entry = parser.FromString(marker.join(records)).map.entry
+    except DecodeError:
+        return None
+    places = {key: place for place, key in enumerate([*keys, _MARKER])}
+    other = len(places)
+    columns = np.fromiter(map(places.get, entry.keys[:], itertools.repeat(other)), np.intp, len(entry.keys))
+    rows = (columns == places[_MARKER]).cumsum()
+    if len(columns) != len(entry.values) or not len(rows) or rows[-1] != len(records) - 1:
+        return None
+    # Where each key's value is in each record. The last of two wins, and -1 picks the None.
+    found = np.full((other + 1) * len(records), -1)
+    np.maximum.at(found, columns * len(records) + rows, np.arange(len(columns)))
+    values = object_array([*entry.values[:], None])
+    return values[found.reshape(other + 1, -1)[: len(keys)]].tolist()
+
+
+def find_entries(
+    records: Sequence[bytes], keys: Iterable[bytes], field: int = FEATURES
+) -> dict[bytes, list[bytes | None]]:
+    """For each key, the serialised Feature or FeatureList of each record, or None where it has none."""
+    wanted = list(dict.fromkeys(keys))
+    found = _joined_entries(records, wanted, field) if len(records) >= _FEW else None
+    if found is None:
+        maps = [_entries(record, field, number) for number, record in enumerate(records)]
+        found = [[entries.get(key) for entries in maps] for key in wanted]
+    return dict(zip(wanted, found))
+
+
+def steps_of(feature_list: bytes | None) -> list[bytes]:
+    """The serialised Features of a FeatureList."""
+    try:
+        return view(Field("features", 1)).FromString(feature_list or b"").features[:]
+    except DecodeError:
+        raise InvalidArgumentError("a feature list is malformed") from None
+
+
+def _varints(data: bytes, run_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """The integers in packed runs, and how many come before the end of each run."""
+    raw = np.frombuffer(data, np.uint8)
+    is_last = raw < 0x80
+    if is_last.all():
+        return raw.astype(np.int64), run_ends
+    ends = np.concatenate([[0], np.flatnonzero(is_last) + 1])
+    before, sizes = np.searchsorted(ends, run_ends), np.diff(ends)
+    if ends[-1] != len(raw) or (ends[before] != run_ends).any() or sizes.max() > 10:
+        return None
+    shifts = 7 * (np.arange(len(raw)) - ends[:-1].repeat(sizes))
+    return np.bitwise_or.reduceat((raw & 0x7F).astype(np.int64) << shifts, ends[:-1]), before
+
+
+def _joined_values(features: list[Any], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:
+    """The values and lengths of Features that are all of this type and packed, else None."""
+    parser, marker = _feature_view(_KINDS[dtype.kind][1])
+    try:
+        parsed = parser.FromString(marker.join(features))
+    except DecodeError:
+        return None
+    if len(UnknownFieldSet(parsed)) or len(UnknownFieldSet(parsed.list)):
+        return None
+    items, count = parsed.list.items[:], len(features)
+    if len(items) == 2 * count - 1 and items[1::2].count(_MARKER) == count - 1:
+        items, splits = items[::2], np.arange(count + 1)
+    else:
+        is_item = list(map(_MARKER.__ne__, items))
+        marks = np.flatnonzero(np.logical_not(is_item))
+        if len(marks) != count - 1:
+            return None
+        items = list(itertools.compress(items, is_item))
+        splits = np.concatenate([[0], marks - np.arange(count - 1), [len(items)]])
+    if dtype.kind == "O":
+        return object_array(items), splits[1:] - splits[:-1]
+    data, run_ends = b"".join(items), splits_of(np.fromiter(map(len, items), np.int64, len(items)))
+    if dtype.kind == "f":
+        decoded = None if (run_ends & 3).any() else (np.frombuffer(data, "<f4"), run_ends >> 2)
+    else:
+        decoded = _varints(data, run_ends)
+    if decoded is None:
+        return None
+    splits = decoded[1][splits]
+    return decoded[0], splits[1:] - splits[:-1]
+
+
+def _one_at_a_time(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
+    wanted, values, lengths, present = _KINDS[dtype.kind][0], [], [], []
+    for number, data in enumerate(features):
+        try:
+            feature = messages.Feature.FromString(data or b"")
+        except DecodeError:
+            raise InvalidArgumentError(f"it is malformed in row {number}") from None
+        kind = feature.WhichOneof("kind")
+        if kind not in (wanted, None):
+            raise InvalidArgumentError(f"row {number} holds a {kind}, expected a {wanted}")
+        row = getattr(feature, wanted).value[:]
+        values += row
+        lengths.append(len(row))
+        present.append(kind is not None)
+    return Column(
+        np.fromiter(values, dtype, len(values)), np.array(lengths, np.int64), np.array(present, bool)
+    )
+
+
+def read_column(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
+    """Decode Features as strings, float32 or int64. One that is None or has no list counts as absent."""
+    given = list(filter(None, features))
+    joined = _joined_values(given, dtype) if len(given) >= _FEW else None
+    if joined is None:
+        return _one_at_a_time(features, dtype)
+    if len(given) == len(features):
+        return Column(*joined, np.ones(len(features), bool))
+    present, lengths = (
+        np.fromiter(map(bool, features), bool, len(features)),
+        np.zeros(len(features), np.int64),
+    )
+    lengths[present] = joined[1]
+    return Column(joined[0], lengths, present)

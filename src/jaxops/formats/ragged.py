@@ -1,0 +1,39 @@
+"""Rows of unequal length, held as flat values and the length of each row."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops import limits
+from jaxops.schema import tensors
+
+
+def splits_of(lengths: Any) -> np.ndarray:
+    """Where each row starts, then where the last ends."""
+    splits = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=splits[1:])
+    return splits
+
+
+def positions(lengths: np.ndarray) -> np.ndarray:
+    """Each value's position within its row."""
+    splits = splits_of(lengths)
+    return np.arange(splits[-1]) - splits[:-1].repeat(lengths)
+
+
+def coordinates(nested_lengths: Sequence[np.ndarray]) -> np.ndarray:
+    """Each value's index vector, given the row lengths of each level from the outermost."""
+    columns = [np.arange(len(nested_lengths[0]))]
+    for lengths in nested_lengths:
+        columns = [*(column.repeat(lengths) for column in columns), positions(lengths)]
+    return np.stack(columns, axis=1)
+
+
+def padded(values: np.ndarray, lengths: np.ndarray, filler: np.ndarray | None = None) -> np.ndarray:
+    """The rows, filled up to the length of the longest with `filler`, or with zeros."""
+    shape = (len(lengths), int(lengths.max(initial=0)), *values.shape[1:])
+    limits.check_tensor_size(shape, values.dtype.itemsize)
+    result = tensors.zeros(shape, values.dtype) if filler is None else np.full(shape, filler, values.dtype)
+    result[np.arange(shape[1]) < lengths[:, None]] = values
+    return result

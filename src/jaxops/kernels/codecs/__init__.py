@@ -1,0 +1,1 @@
+"""Encoding and decoding images and sound."""

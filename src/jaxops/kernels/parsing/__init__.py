@@ -1,0 +1,1 @@
+"""Ops that read tensors out of serialised data."""

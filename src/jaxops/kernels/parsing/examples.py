@@ -1,0 +1,195 @@
+"""The ops that parse tf.Example and tf.SequenceExample. Every version is a view of the newest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.kernels import Array, kernel, require
+from jaxops.kernels.parsing.features import FeatureLists, Features, each
+from jaxops.kernels.strings.elements import mapped, one
+from jaxops.schema import messages
+from jaxops.schema.tensors import PartialShape
+
+PARSES = "it parses messages"
+
+Keys = tuple[bytes, ...]
+Types = Sequence[np.dtype]
+Shapes = Sequence[PartialShape]
+
+
+def _keys(given: Any) -> list[bytes]:
+    """Keys come as a vector, as a list of scalars or as an attribute."""
+    if isinstance(given, np.ndarray):
+        return given.ravel().tolist()
+    return [key if isinstance(key, bytes) else one(key, "a key") for key in given]
+
+
+def _require_names(names: Array, serialized: Array) -> None:
+    fits = names is None or names.size in (0, serialized.size)
+    require(fits, f"there are {serialized.size} messages, so there must be as many names, or none")
+
+
+@kernel("ParseExampleV2", host=PARSES)
+def parse_example_v2(
+    serialized: Array,
+    names: Array,
+    sparse_keys: Array,
+    dense_keys: Array,
+    ragged_keys: Array,
+    dense_defaults: list[Array],
+    *,
+    sparse_types: Types,
+    ragged_value_types: Types = (),
+    dense_shapes: Shapes,
+) -> list[list[Array]]:
+    _require_names(names, serialized)
+    sparse, dense, ragged = _keys(sparse_keys), _keys(dense_keys), _keys(ragged_keys)
+    features = Features(serialized, sparse + dense + ragged)
+    values, splits = each(features.ragged, 2, ragged, ragged_value_types)
+    return [
+        *each(features.sparse, 3, sparse, sparse_types),
+        *each(features.dense, 1, dense, dense_defaults, dense_shapes),
+        values,
+        splits if serialized.ndim else [row_splits[:0] for row_splits in splits],
+    ]
+
+
+@kernel("ParseExample", host=PARSES)
+def parse_example(
+    serialized: Array,
+    names: Array,
+    sparse_keys: list[Array],
+    dense_keys: list[Array],
+    dense_defaults: list[Array],
+    *,
+    sparse_types: Types,
+    dense_shapes: Shapes,
+) -> list[list[Array]]:
+    require(serialized.ndim == 1, f"serialized must be a vector, not of shape {list(serialized.shape)}")
+    inputs = serialized, names, sparse_keys, dense_keys, (), dense_defaults
+    return parse_example_v2(*inputs, sparse_types=sparse_types, dense_shapes=dense_shapes)[:4]
+
+
+@kernel("ParseSingleExample", host=PARSES)
+def parse_single_example(
+    serialized: Array,
+    dense_defaults: list[Array],
+    *,
+    sparse_keys: Keys,
+    dense_keys: Keys,
+    sparse_types: Types,
+    dense_shapes: Shapes,
+) -> list[list[Array]]:
+    one(serialized, "serialized")
+    inputs = serialized, None, sparse_keys, dense_keys, (), dense_defaults
+    return parse_example_v2(*inputs, sparse_types=sparse_types, dense_shapes=dense_shapes)[:4]
+
+
+@kernel("ParseSequenceExampleV2", host=PARSES)
+def parse_sequence_example_v2(
+    serialized: Array,
+    debug_name: Array,
+    context_sparse_keys: Array,
+    context_dense_keys: Array,
+    context_ragged_keys: Array,
+    feature_list_sparse_keys: Array,
+    feature_list_dense_keys: Array,
+    feature_list_ragged_keys: Array,
+    feature_list_dense_missing_assumed_empty: Array,
+    context_dense_defaults: list[Array],
+    context_sparse_types: Types,
+    context_dense_shapes: Shapes,
+    feature_list_sparse_types: Types,
+    feature_list_dense_types: Types,
+    feature_list_dense_shapes: Shapes,
+    context_ragged_value_types: Types = (),
+    feature_list_ragged_value_types: Types = (),
+) -> list[list[Array]]:
+    _require_names(debug_name, serialized)
+    sparse, dense, ragged = map(_keys, (context_sparse_keys, context_dense_keys, context_ragged_keys))
+    context = Features(serialized, sparse + dense + ragged)
+    outputs = [
+        *each(context.sparse, 3, sparse, context_sparse_types),
+        *each(context.dense, 1, dense, context_dense_defaults, context_dense_shapes),
+        *each(context.ragged, 2, ragged, context_ragged_value_types),
+    ]
+    sparse, dense, ragged = map(
+        _keys, (feature_list_sparse_keys, feature_list_dense_keys, feature_list_ragged_keys)
+    )
+    lists, optional = (
+        FeatureLists(serialized, sparse + dense + ragged),
+        np.ravel(feature_list_dense_missing_assumed_empty),
+    )
+    return [
+        *outputs,
+        *each(lists.sparse, 3, sparse, feature_list_sparse_types),
+        *each(lists.dense, 2, dense, feature_list_dense_types, feature_list_dense_shapes, optional.tolist()),
+        *each(lists.ragged, 3, ragged, feature_list_ragged_value_types),
+    ]
+
+
+@kernel("ParseSequenceExample", host=PARSES)
+def parse_sequence_example(
+    serialized: Array,
+    debug_name: Array,
+    context_dense_defaults: list[Array],
+    feature_list_dense_missing_assumed_empty: Keys,
+    context_sparse_keys: Keys,
+    context_dense_keys: Keys,
+    feature_list_sparse_keys: Keys,
+    feature_list_dense_keys: Keys,
+    context_sparse_types: Types,
+    context_dense_shapes: Shapes,
+    feature_list_sparse_types: Types,
+    feature_list_dense_types: Types,
+    feature_list_dense_shapes: Shapes,
+) -> list[list[Array]]:
+    optional = _keys(feature_list_dense_missing_assumed_empty)
+    outputs = parse_sequence_example_v2(
+        *(serialized, debug_name, context_sparse_keys, context_dense_keys, ()),
+        *(feature_list_sparse_keys, feature_list_dense_keys, ()),
+        [key in optional for key in _keys(feature_list_dense_keys)],
+        *(context_dense_defaults, context_sparse_types, context_dense_shapes),
+        *(feature_list_sparse_types, feature_list_dense_types, feature_list_dense_shapes),
+    )
+    return outputs[:4] + outputs[6:11]  # all but the ragged ones
+
+
+@kernel("ParseSingleSequenceExample", host=PARSES)
+def parse_single_sequence_example(
+    serialized: Array,
+    feature_list_dense_missing_assumed_empty: Array,
+    context_sparse_keys: Array,
+    context_dense_keys: Array,
+    feature_list_sparse_keys: Array,
+    feature_list_dense_keys: Array,
+    context_dense_defaults: list[Array],
+    debug_name: Array,
+    context_sparse_types: Types,
+    context_dense_shapes: Shapes,
+    feature_list_sparse_types: Types,
+    feature_list_dense_types: Types,
+    feature_list_dense_shapes: Shapes,
+) -> list[list[Array]]:
+    one(serialized, "serialized")
+    return parse_sequence_example(
+        *(serialized, debug_name, context_dense_defaults, feature_list_dense_missing_assumed_empty),
+        *(context_sparse_keys, context_dense_keys, feature_list_sparse_keys, feature_list_dense_keys),
+        *(context_sparse_types, context_dense_shapes),
+        *(feature_list_sparse_types, feature_list_dense_types, feature_list_dense_shapes),
+    )[:-1]
+
+
+@kernel("DecodeJSONExample", host=PARSES)
+def decode_json_example(json_examples: Array) -> Array:
+    from google.protobuf import json_format
+
+    def convert(text: bytes) -> bytes:
+        try:
+            return json_format.Parse(text, messages.Example()).SerializeToString(deterministic=True)
+        except json_format.ParseError as error:
+            raise InvalidArgumentError(f"{text[:60]!r} is not an Example in JSON: {error}") from None
+
+    return mapped(convert, json_examples)

@@ -1,0 +1,1 @@
+"""Ops on strings, which are bytes in object arrays and always run on the host."""

@@ -1,0 +1,82 @@
+"""TensorFlow's hash functions, bit for bit, and the ops that expose them."""
+
+import functools
+import struct
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jaxops.kernels import Array, kernel, require
+from jaxops.kernels.strings.elements import STRINGS, mapped, one
+
+MASK_64 = 2**64 - 1
+_MULTIPLIER = 0xC6A4A7935BD1E995
+
+
+def murmur64(data: bytes) -> int:
+    """TensorFlow's `Hash64`: MurmurHash64A with its own seed."""
+    state = 0xDECAFCAFFE ^ (len(data) * _MULTIPLIER & MASK_64)
+    whole = len(data) & ~7
+    for (word,) in struct.iter_unpack("<Q", data[:whole]):
+        word = word * _MULTIPLIER & MASK_64
+        state = (state ^ (word ^ word >> 47) * _MULTIPLIER) * _MULTIPLIER & MASK_64
+    if whole < len(data):
+        state = (state ^ int.from_bytes(data[whole:], "little")) * _MULTIPLIER & MASK_64
+    state = (state ^ state >> 47) * _MULTIPLIER & MASK_64
+    return state ^ state >> 47
+
+
+def fingerprints(strings: np.ndarray) -> np.ndarray:
+    """FarmHash's Fingerprint64 of each string."""
+    import farmhash
+
+    return mapped(farmhash.fingerprint64, strings, np.uint64)
+
+
+def keyed_hashes(strings: np.ndarray, key: Sequence[int]) -> np.ndarray:
+    """SipHash-2-4 of each string, under a key of two 64-bit words."""
+    import siphash24
+
+    require(len(key) == 2, f"the key must have 2 elements, not {len(key)}")
+    secret = struct.pack("<2Q", *(word & MASK_64 for word in key))
+    digests = b"".join([siphash24.siphash24(item, key=secret).digest() for item in strings.flat])
+    return np.frombuffer(digests, "<u8").reshape(strings.shape)
+
+
+def chained(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """TensorFlow's `FingerprintCat64`: one fingerprint from two, on uint64 arrays."""
+    multiplier = np.uint64(_MULTIPLIER)
+
+    def mixed(value: np.ndarray) -> np.ndarray:
+        return value ^ value >> np.uint64(47)
+
+    result = (first ^ multiplier ^ mixed(second * multiplier) * multiplier) * multiplier
+    return mixed(mixed(result) * multiplier)
+
+
+def _buckets(hashes: Callable[[np.ndarray], np.ndarray], input: Array, *, num_buckets: int) -> Array:
+    require(num_buckets > 0, f"num_buckets = {num_buckets} is not positive")
+    return hashes(input) % np.uint64(num_buckets)
+
+
+kernel("StringToHashBucketFast", host=STRINGS)(functools.partial(_buckets, fingerprints))
+kernel("StringToHashBucket", host=STRINGS)(
+    functools.partial(_buckets, lambda strings: mapped(murmur64, strings, np.uint64))
+)
+
+
+@kernel("StringToHashBucketStrong", host=STRINGS)
+def strong_buckets(input: Array, *, num_buckets: int, key: tuple[int, ...]) -> Array:
+    return _buckets(lambda strings: keyed_hashes(strings, key), input, num_buckets=num_buckets)
+
+
+@kernel("Fingerprint", host="it hashes bytes")
+def fingerprint(data: Array, method: Array) -> Array:
+    require(one(method, "method") == b"farmhash64", f"the method {method.item()!r} is not 'farmhash64'")
+    require(data.ndim > 0, "data must have rank at least 1")
+    if data.dtype == object and data.size == len(data):
+        hashes = fingerprints(data.ravel())
+    else:
+        rows = fingerprints(data) if data.dtype == object else data
+        hashes = fingerprints(np.fromiter((row.tobytes() for row in rows), object))
+    return hashes.astype("<u8").view(np.uint8).reshape(-1, 8)

@@ -1,0 +1,89 @@
+"""Regular expressions, on RE2 as in TensorFlow."""
+
+import functools
+import re
+from typing import Any
+
+from jaxops.errors import InvalidArgumentError
+from jaxops.kernels import Array, kernel
+from jaxops.kernels.strings.elements import STRINGS, mapped, one
+
+# What RE2 steps over after an empty match: one character (surrogates too), else one byte.
+_CHARACTER = re.compile(
+    rb"[\xc2-\xdf][\x80-\xbf]|(?:\xe0[\xa0-\xbf]|[\xe1-\xef][\x80-\xbf])[\x80-\xbf]"
+    rb"|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2}|.|",
+    re.DOTALL,
+)
+
+
+@functools.lru_cache(256)
+def compiled(pattern: bytes) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern, options)
+    except re2.error as error:
+        raise InvalidArgumentError(f"the pattern {pattern!r} is not valid: {error}") from None
+
+
+class _Rewriter:
+    """RE2's Replace and GlobalReplace, which differ from Python's `sub` on empty matches and bad escapes."""
+
+    def __init__(self, pattern: bytes, rewrite: bytes) -> None:
+        self.regex = compiled(pattern)
+        self.parts: list[bytes | int] = []
+        self.well_formed = True  # the parts end at the first bad escape
+        highest = 0
+        for text, escape in re.findall(rb"([^\\]+)|(\\.?)", rewrite, re.DOTALL):
+            group = int(escape[1:]) if escape[1:].isdigit() else None
+            highest = max(highest, group or 0)
+            self.well_formed &= group is not None or escape in (b"", b"\\\\")
+            if self.well_formed:
+                self.parts.append(text or escape[1:] if group is None else group)
+        self.applies = highest <= self.regex.groups
+
+    def _expanded(self, match: Any) -> bytes:
+        return b"".join([part if isinstance(part, bytes) else match[part] or b"" for part in self.parts])
+
+    def first(self, text: bytes) -> bytes:
+        match = self.well_formed and self.regex.search(text)
+        return text[: match.start()] + self._expanded(match) + text[match.end() :] if match else text
+
+    def every(self, text: bytes) -> bytes:
+        pieces, position, last_end = [], 0, -1
+        while position <= len(text) and (match := self.regex.search(text, position)):
+            start, end = match.span()
+            if start == end == last_end:
+                step = _CHARACTER.match(text, position)[0]  # type: ignore[index]
+                pieces.append(step)
+                position += len(step) or 1
+            else:
+                pieces += text[position:start], self._expanded(match)
+                position = last_end = end
+        return b"".join([*pieces, text[position:]])
+
+
+@kernel("StaticRegexFullMatch", host=STRINGS)
+def static_full_match(input: Array, *, pattern: bytes) -> Array:
+    matches = compiled(pattern).fullmatch
+    return mapped(lambda text: matches(text) is not None, input, bool)
+
+
+@kernel("RegexFullMatch", host=STRINGS)
+def full_match(input: Array, pattern: Array) -> Array:
+    return static_full_match(input, pattern=one(pattern, "pattern"))
+
+
+@kernel("StaticRegexReplace", host=STRINGS)
+def static_replace(input: Array, *, pattern: bytes, rewrite: bytes, replace_global: bool) -> Array:
+    rewriter = _Rewriter(pattern, rewrite)
+    return mapped(rewriter.every if replace_global else rewriter.first, input) if rewriter.applies else input
+
+
+@kernel("RegexReplace", host=STRINGS)
+def replace(input: Array, pattern: Array, rewrite: Array, *, replace_global: bool) -> Array:
+    return static_replace(
+        input, pattern=one(pattern, "pattern"), rewrite=one(rewrite, "rewrite"), replace_global=replace_global
+    )
