@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable
 
-from jaxops.errors import ResourceExhaustedError
+from jaxops.errors import InvalidArgumentError, ResourceExhaustedError
 
 GIB = 2**30
 
@@ -18,6 +18,8 @@ INLINED_NODES = 2_000_000
 def check_tensor_size(shape: Iterable[int], itemsize: int = 1) -> None:
     """Refuse a tensor that is larger than the limit."""
     dims = [int(dim) for dim in shape]
+    if math.prod(dims) >= 2**63:
+        raise InvalidArgumentError(f"the shape {dims} has more elements than an int64 can count")
     if math.prod(dims) * itemsize > TENSOR_BYTES:
         raise ResourceExhaustedError(
             f"a tensor of shape {dims} is past the limit of {TENSOR_BYTES:,} bytes; "

@@ -9,7 +9,7 @@ from jaxops.kernels.registry import Role
 
 
 def order_effects(program: Program, ordered: bool = True) -> None:
-    """Mark the nodes that read and write variables, and put off the writers for as long as the edges allow."""
+    """Mark the nodes that read and write variables, and put off the writers as far as the edges allow."""
     # An Identity of a reference variable shares its buffer in TensorFlow, so its consumers are the readers.
     aliases = {arg for arg in program.args if arg.refs}
     for node in program.nodes:

@@ -12,6 +12,7 @@ from jaxops.kernels.registry import Role
 from jaxops.kernels.values import Cell
 from jaxops.schema import opdefs
 from jaxops.schema.dtypes import DType, variant
+from jaxops.schema.messages import Message
 
 
 class Kind(enum.Enum):
@@ -27,7 +28,18 @@ class Kind(enum.Enum):
 class Node:
     __slots__ = (
         *("name", "op", "kind", "attrs", "inputs", "control", "dtypes", "refs", "call", "bodies", "problem"),
-        *("constant", "likely", "fold", "host", "static", "reads", "writes", "effectful", "untraceable"),
+        *(
+            "constant",
+            "likely",
+            "fold",
+            "host",
+            "static",
+            "reads",
+            "writes",
+            "effectful",
+            "untraceable",
+            "definition",
+        ),
     )
 
     def __init__(
@@ -42,6 +54,7 @@ class Node:
         self.name, self.op, self.kind, self.dtypes = name, op, kind, tuple(dtypes)
         self.inputs, self.control = list(inputs), list(control)
         self.attrs: dict[str, Any] = {}
+        self.definition: Message | None = None  # the NodeDef, for the attributes that no OpDef declares
         self.refs: Sequence[int] = ()  # the outputs that are reference variables
         self.call: Call | None = None
         self.bodies: Sequence[Program] = ()
@@ -59,6 +72,10 @@ class Node:
     @property
     def forwards(self) -> bool:
         return self.call is not None and self.call.kernel.forwards
+
+    def hint(self, name: str) -> Message | None:
+        """One of the attributes, with a leading underscore, by which TensorFlow's passes mark a node."""
+        return self.definition.attr.get(name) if self.definition else None
 
     def predecessors(self) -> list["Node"]:
         return [source for source, _ in self.inputs] + self.control
@@ -178,7 +195,7 @@ def make(op: str, name: str, inputs: Iterable[Ref] = (), control: Iterable[Node]
     """A node that a pass adds."""
     spec, kernel = opdefs.get(op), registry.find(op)
     assert kernel is not None
-    attrs = {key: attrs[key] if key in attrs else attr.default for key, attr in spec.attrs.items()}
+    attrs = {key: attr.default for key, attr in spec.attrs.items() if key not in attrs} | attrs
     node = Node(name, op, Kind.KERNEL, spec.output_dtypes(attrs), inputs, control)
     node.attrs = attrs
     bind(node, kernel)

@@ -171,7 +171,7 @@ class _TracedLoop:
         ]
 
     def _settle(self, carry: list[Any]) -> tuple[list[Any], list[Any], Region]:
-        """Trace the step until the carry has a structure that the step keeps. Also gives its form on leaving."""
+        """Trace the step until it keeps the carry's structure. Also gives the carry's form on leaving."""
         carry += [_as_carried(self.values[index]) for index in self.changing]
         items = [jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype) for rows in self.reads.values()]
         for _ in range(8):

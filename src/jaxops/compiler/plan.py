@@ -27,10 +27,14 @@ def _interpret(part: Part, store: Store, inputs: list[Any], run: Run) -> list[An
     """Run nodes one by one on concrete values. If one fails, the cells are as they were."""
     context = Context(store, store.cells, on_host=True)
     values = dict(zip(part.inputs, inputs))
-    with context.active(), jax.enable_x64(True), matmul_precision(store.precision):
-        with context.rehearsal() as journal:
-            run_nodes(part.nodes, values, run)
-            journal.clear()
+    with (
+        context.active(),
+        jax.enable_x64(True),
+        matmul_precision(store.precision),
+        context.rehearsal() as undo,
+    ):
+        run_nodes(part.nodes, values, run)
+        undo.clear()
     return [values[ref] for ref in part.outputs]
 
 

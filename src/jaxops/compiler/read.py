@@ -39,8 +39,12 @@ STRUCTURED_OPS: dict[str, tuple[Kind, tuple[str, ...]]] = {
 }
 
 
+def is_supported(op: str) -> bool:
+    return op in FLOW_OPS or op in STRUCTURED_OPS or registry.find(op) is not None
+
+
 class Reader:
-    """Reads one graph. `finish` is applied to each function's program, and `wrap` to those given to kernels."""
+    """Reads one graph. `finish` is applied to each function, and `wrap` to those that kernels get."""
 
     def __init__(
         self,
@@ -64,7 +68,7 @@ class Reader:
                 op = self._graph.operation(name)
                 if op.op_type.startswith("Placeholder") and (name, 0) in fed:
                     return fed[name, 0]
-                nodes[name] = self._node(name, op.op_type, lambda spec: op._attrs)
+                nodes[name] = self._node(name, op.op_type, lambda spec: op._attrs, op.node_def)
                 unlinked.append((nodes[name], op.node_def))
             return nodes[name]
 
@@ -79,8 +83,11 @@ class Reader:
             _link(*unlinked.pop(), node_named, tensor_named)
         return program
 
-    def function(self, called: FunctionName, scope: str) -> Program:
-        """A fresh copy of a function for one call site, with its nodes' names under `scope`."""
+    def function(self, called: FunctionName, scope: str, all_effects: bool = True) -> Program:
+        """A fresh copy of a function for one call site, with its nodes' names under `scope`.
+
+        Without `all_effects`, only the effects that the function lists, or that a result waits for, happen.
+        """
         if called.name in self._calls:
             raise UnimplementedError(
                 f"the function {called.name!r} calls itself, and recursion is not supported"
@@ -90,7 +97,10 @@ class Reader:
         self._calls.append(called.name)
         try:
             if called.name in self._graph._functions:
-                return self._finish(self._instance(self._graph._functions[called.name], called.attrs, scope))
+                program = self._instance(
+                    self._graph._functions[called.name], called.attrs, scope, all_effects
+                )
+                return self._finish(program)
             if opdefs.find(called.name):
                 return self._single_op(called, scope)
             raise NotFoundError(
@@ -106,7 +116,9 @@ class Reader:
         node.inputs = [(arg, 0) for arg in args]
         return Program(args, [(node, index) for index in range(len(node.dtypes))], [], [node])
 
-    def _instance(self, function: Message, given: Mapping[str, Message], scope: str) -> Program:
+    def _instance(
+        self, function: Message, given: Mapping[str, Message], scope: str, all_effects: bool
+    ) -> Program:
         self._count += len(function.node_def)
         if self._count > limits.INLINED_NODES:
             raise ResourceExhaustedError(f"the calls expand past the limit of {limits.INLINED_NODES:,} nodes")
@@ -118,7 +130,9 @@ class Reader:
             for port in signature.inputs
         }
         nodes = {
-            node_def.name: self._node(f"{scope}/{node_def.name}", node_def.op, _decoder(node_def, given))
+            node_def.name: self._node(
+                f"{scope}/{node_def.name}", node_def.op, _decoder(node_def, given), node_def
+            )
             for node_def in function.node_def
         }
 
@@ -147,7 +161,7 @@ class Reader:
                 raise InvalidArgumentError(f"the function {signature.name!r} does not return {port.name!r}")
         results = [ref for port in signature.outputs for ref in tensors_named(function.ret[port.name])]
         effects = [node_named(name) for _, name in sorted(function.control_ret.items())]
-        effects += [node for node in nodes.values() if node.effectful]
+        effects += [node for node in nodes.values() if node.effectful and all_effects]
         return Program([*itertools.chain(*args.values())], results, list(dict.fromkeys(effects)))
 
     def _port(self, node: Node, name: str) -> list[Ref]:
@@ -160,8 +174,15 @@ class Reader:
                 return [(node, index) for index in indices]
         raise NotFoundError(f"it has no output {name!r}", node.name, node.op)
 
-    def _node(self, name: str, op: str, decode: Callable[[opdefs.OpSpec], dict[str, Any]]) -> Node:
+    def _node(
+        self,
+        name: str,
+        op: str,
+        decode: Callable[[opdefs.OpSpec], dict[str, Any]],
+        definition: Message | None = None,
+    ) -> Node:
         node = Node(name, op, Kind.KERNEL, ())
+        node.definition = definition
         try:
             spec = self._graph._spec(op)
             if spec is None:
@@ -200,8 +221,13 @@ class Reader:
 
     def _structure(self, node: Node, kind: Kind, functions: Sequence[FunctionName]) -> None:
         node.kind = kind
+        # TensorFlow prunes inside the branches and loops that it lowers to Switch and Merge.
+        lowered = node.hint("_lower_using_switch_merge")
+        all_effects = not (lowered and lowered.b)
         node.bodies = [
-            self.function(called, node.name if kind is Kind.CALL else f"{node.name}/{called.name}")
+            self.function(
+                called, node.name if kind is Kind.CALL else f"{node.name}/{called.name}", all_effects
+            )
             for called in functions
         ]
         node.effectful = any(inner.effectful for body in node.bodies for inner in body.nodes)

@@ -1,4 +1,4 @@
-"""Reads a loop's counters, its number of steps, and the lists that it walks through in step with a counter."""
+"""Reads a loop's counters, its number of steps, and the lists that it walks in step with a counter."""
 
 import collections
 from collections.abc import Callable, Iterator, Sequence

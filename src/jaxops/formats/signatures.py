@@ -27,6 +27,11 @@ class TensorSpec(NamedTuple):
         """The tensor's name or, for a composite, its components' names with commas between."""
         return ",".join(self.names)
 
+    def flat_keys(self, key: str) -> list[str]:
+        """A name for each of `names`, where arrays cannot be nested."""
+        parts = _SPARSE_PARTS if self.kind == "sparse" else range(len(self.names))
+        return [key] if self.kind == "dense" else [f"{key}.{part}" for part in parts]
+
     def flatten(self, key: str, value: Any) -> list[Any]:
         """A value for each of `names`."""
         if self.kind == "dense":

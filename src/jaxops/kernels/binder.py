@@ -125,6 +125,8 @@ class Call:
         role, kind = self.inputs[index]
         if kind is not None:
             value = unboxed(value)
+            if isinstance(value, np.ndarray) and self.input_dtypes[index] is dtypes.string:
+                raise errors.NotFoundError(f"there is no {kind.__name__} with the handle {value.tolist()}")
             if not isinstance(value, kind):
                 found = type(value).__name__ if isinstance(value, Resource | Variant) else "tensor"
                 raise errors.InvalidArgumentError(f"input {index} is a {found}, expected a {kind.__name__}")

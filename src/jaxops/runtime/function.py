@@ -57,7 +57,7 @@ class Convention(NamedTuple):
 
 
 class Function:
-    """`outputs, state = f(state, *inputs)`, for `jit`, `grad`, `vmap` and the rest. `jaxops.convert` makes one.
+    """`outputs, state = f(state, *inputs)`, for `jit`, `grad` and the rest. `jaxops.convert` makes one.
 
     state: the first state, a copy of the variables as they were at conversion.
     """

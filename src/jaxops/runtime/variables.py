@@ -81,7 +81,7 @@ def _bare_savers(graph: Graph, graph_def: Message) -> Iterator[tuple[Saver, set[
 
 
 def find_saver(files: ModelFiles, graph: Graph, checkpoint: Checkpoint | None) -> Saver | None:
-    """The model's Saver. Of those in a bare graph, the one that restores the most and asks for nothing absent."""
+    """The model's Saver. In a bare graph, the one that restores the most and asks for nothing absent."""
     saver_def = files.meta_graph.saver_def
     if saver_def.restore_op_name:
         save = saver_def.save_tensor_name if saver_def.version == saver_def.V2 else None

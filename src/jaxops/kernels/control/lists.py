@@ -37,13 +37,13 @@ def _empty(dtype: DType, shape: Array, max_size: int = -1) -> ItemList:
 
 
 @kernel("EmptyTensorList", light=True)
-def empty(element_shape: Offset, max_num_elements: Offset, *, element_dtype: DType) -> TensorList:
+def empty(element_shape: Static, max_num_elements: Offset, *, element_dtype: DType) -> TensorList:
     scalar(max_num_elements, "max_num_elements")
     return _empty(element_dtype, element_shape, int(max_num_elements) if is_known(max_num_elements) else -1)
 
 
 @kernel("TensorListReserve", light=True)
-def reserve(element_shape: Offset, num_elements: Static, *, element_dtype: DType) -> TensorList:
+def reserve(element_shape: Static, num_elements: Static, *, element_dtype: DType) -> TensorList:
     return resize(_empty(element_dtype, element_shape), num_elements)
 
 

@@ -1,0 +1,36 @@
+# Each target installs what it needs into $(VENV) first.
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+TESTS ?= tests
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/.installed
+	$(BIN)/jaxops run demo/model --signature classify --inputs demo/inputs.npz
+
+test: $(VENV)/.installed-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadfile $(TESTS)
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.installed-test
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e .
+	touch $@
+
+# These two ask for the `tensorflow` wheel, which would clash with `tensorflow-cpu`.
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/python
+	$(INSTALL) -e '.[test,lint]'
+	$(INSTALL) --no-deps 'tf-keras==2.22.*' tf2jax
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,135 @@
+"""`jaxops inspect`. It reads a model's files and runs none of its ops."""
+
+import collections
+import contextlib
+import math
+from collections.abc import Sequence
+
+from jaxops.cli import options
+from jaxops.cli.output import columns, say
+from jaxops.compiler import validate
+from jaxops.compiler.explain import describe
+from jaxops.compiler.lower import lower
+from jaxops.compiler.plan import Plan
+from jaxops.compiler.read import is_supported
+from jaxops.errors import NotFoundError, OpError
+from jaxops.formats.checkpoints import open_checkpoint
+from jaxops.formats.model_files import ModelFiles, read_model
+from jaxops.formats.signatures import tensor_spec
+from jaxops.graph import Graph
+from jaxops.kernels import Store
+from jaxops.runtime.ends import likely_outputs, placeholders
+from jaxops.runtime.feeds import Feed
+from jaxops.runtime.variables import graph_variables, trainable_cells
+from jaxops.schema.names import suggest
+from jaxops.schema.tensors import format_shape
+
+_MOST_OUTPUTS = 20
+
+
+def command(
+    model: options.ModelPath,
+    signature: options.SignatureName = None,
+    outputs: options.Outputs = None,
+    tags: options.Tags = None,
+    checkpoint: options.Checkpoint = None,
+) -> None:
+    """Show a model's signatures and variables, what runs where, and every unsupported op."""
+    with contextlib.closing(read_model(model, tags, checkpoint)) as files:
+        graph = Graph(files.graph_def)
+        signatures = files.signature_defs
+        if signature is not None and signature not in signatures:
+            raise NotFoundError(f"the model has no signature {signature!r}{suggest(signature, signatures)}")
+        named = [graph.tensor(name).name for name in options.split_names(outputs)]
+        tagged = ", ".join(files.meta_graph.meta_info_def.tags)
+        say(f"{files.kind} {files.location.name}{f', tags {tagged}' if tagged else ''}")
+        say(f"{len(graph.operations):,} nodes, {len(graph._functions):,} functions")
+        needed: set[str] = set()
+        for name in [signature] if signature else [] if named else signatures:
+            needed |= _signature(graph, files, name)
+        if named or not signatures:
+            needed |= _cut(graph, named)
+        _variables(files, graph)
+        _unsupported(graph, needed)
+
+
+def _signature(graph: Graph, files: ModelFiles, name: str) -> set[str]:
+    found = files.signature_defs[name]
+    inputs, outputs = (
+        {key: tensor_spec(info) for key, info in sorted(infos.items())}
+        for infos in (found.inputs, found.outputs)
+    )
+    say()
+    say(f"Signature {name}")
+    columns(
+        [side, key, spec, spec.name]
+        for side, specs in (("input", inputs), ("output", outputs))
+        for key, spec in specs.items()
+    )
+    return _placement(
+        graph, *([n for spec in specs.values() for n in spec.names] for specs in (inputs, outputs))
+    )
+
+
+def _cut(graph: Graph, named: list[str]) -> set[str]:
+    outputs = named or likely_outputs(graph)
+    inputs = placeholders(graph, outputs)
+    optional = placeholders(graph, outputs, ("PlaceholderWithDefault",))
+    say()
+    say("Inputs and outputs" if named else "Likely inputs and outputs")
+    rows = [["input", name, _described(graph, name)] for name in inputs]
+    rows += [["optional", name, _described(graph, name)] for name in optional]
+    columns(rows + [["output", name, _described(graph, name)] for name in outputs[:_MOST_OUTPUTS]])
+    if len(outputs) > _MOST_OUTPUTS:
+        say(f"and {len(outputs) - _MOST_OUTPUTS} more outputs; choose with --outputs", 1)
+    return _placement(graph, inputs, outputs)
+
+
+def _described(graph: Graph, name: str) -> str:
+    output = graph.tensor(name)
+    feed = Feed(output)
+    is_placeholder = output.op.op_type.startswith("Placeholder")
+    return (
+        f"{feed.dtype or '?'} {format_shape(feed.shape) if is_placeholder else f'from {output.op.op_type}'}"
+    )
+
+
+def _placement(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> set[str]:
+    """Prints the stages, and returns the unsupported ops that these outputs need."""
+    store, missing = Store(), set[str]()
+    try:
+        program = lower(graph, store, [*map(graph.tensor, inputs)], [*map(graph.tensor, outputs)], [])
+        missing = set(validate.unsupported(program))
+        validate.raise_problems(program)
+    except OpError as error:
+        say(f"cannot run: {error}", 1)
+        return missing
+    for line in describe(Plan.of(program, store)).splitlines():
+        say(line, 1)
+    return missing
+
+
+def _variables(files: ModelFiles, graph: Graph) -> None:
+    specs = {spec.name: spec for spec in graph_variables(files.graph_def).values()}
+    trainable = trainable_cells(files, graph, open_checkpoint(files.checkpoint) if files.checkpoint else None)
+    count = sum(
+        math.prod(dim or 0 for dim in spec.shape) for spec in specs.values() if spec.shape is not None
+    )
+    say()
+    say(f"Variables: {len(specs)}, with {count:,} values" if specs else "Variables: none")
+    columns(
+        [name, spec.dtype, format_shape(spec.shape), "trainable" * (name in (trainable or ()))]
+        for name, spec in specs.items()
+    )
+
+
+def _unsupported(graph: Graph, needed: set[str]) -> None:
+    bodies = [graph._def.node, *(function.node_def for function in graph._functions.values())]
+    counts = collections.Counter(node.op for nodes in bodies for node in nodes)
+    missing = sorted(op for op in counts if op not in graph._functions and not is_supported(op))
+    say()
+    say("Unsupported ops" if missing else "Unsupported ops: none")
+    columns(
+        [op, f"x{counts[op]}", "needed" if op in needed else "not needed by the outputs above"]
+        for op in missing
+    )
