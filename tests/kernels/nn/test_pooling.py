@@ -32,7 +32,7 @@ FIRST = {"ksize": [1, 1, 3, 2], "strides": [1, 1, 2, 1], "padding": "SAME"}
 
 test_mean = table(
     row("AvgPool", value=x, **SAME).grad(),
-    row("AvgPool", value=x, **LARGE).grad(),
+    row("AvgPool", value=floats(1, 7, 6, 2), **LARGE).grad(),
     row("AvgPool", value=x.astype(np.float16), ksize=[1, 5, 4, 1], strides=[1, 1, 1, 1], padding="VALID"),
     row("AvgPool", value=x, data_format="NCHW", **FIRST).like(channels_first(tf.nn.avg_pool2d)),
     row("AvgPool", value=x[:0], **SAME),
@@ -62,6 +62,7 @@ test_maximum = table(
     row("MaxPool3D", input=x3, **VOLUME | {"ksize": [1, 3, 4, 3, 1]}).grad(),
     row("MaxPoolWithArgmax", input=tied, **SAME).grad(),
     row("MaxPoolWithArgmax", input=tied, include_batch_in_index=True, **LARGE),
+    row("MaxPoolWithArgmax", input=x, ksize=[1, 1, 1, 2], strides=[1, 1, 1, 2], padding="SAME"),
     row("MaxPoolWithArgmax", input=odd, **TRIPLES),
 )
 

@@ -5,6 +5,7 @@ import tensorflow as tf
 
 import jaxops
 from jaxops.kernels.variables.mutexes import Mutex
+
 from oracle import agree, imported, tf1
 
 

@@ -106,11 +106,21 @@ def _power(x: Array, y: Array) -> Array:
     return namespace(x, y).power(x, y)
 
 
+def _integer_power(x: Array, y: Array) -> Array:
+    """By squaring. JAX's own looks at only the six lowest bits of the exponent."""
+
+    def step(bit: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        result, square = state
+        return jnp.where(y >> bit.astype(y.dtype) & 1, result * square, result), square * square
+
+    return lax.fori_loop(0, 8 * y.dtype.itemsize, step, (jnp.ones_like(x * y), x))[0]
+
+
 @kernel("Pow")
 def power(x: Array, y: Array, *, xp: NumPyLike) -> Array:
     if is_integer(y) and x.size:
         check(y >= 0, "integers cannot be raised to the negative power {}", y)
-        y = xp.maximum(y, 0)
+        return np.power(x, np.maximum(y, 0)) if xp is np else _integer_power(x, y)
     return _power(x, y)
 
 
@@ -170,14 +180,20 @@ def xdivy(x: Array, y: Array, *, xp: NumPyLike) -> Array:
     return _unless(x == 0, _quotient(x, _unless(x == 0, y, 1, xp)), 0, xp)
 
 
-@kernel("Xlogy")
-def xlogy(x: Array, y: Array, *, xp: NumPyLike) -> Array:
-    return x * xp.log(_unless(x == 0, y, 1, xp))
+@derivatives(lambda t, z, x, y: t * jnp.log(y), lambda t, z, x, y: t * xdivy(x, y, xp=jnp))
+def _xlogy(x: Array, y: Array) -> Array:
+    xp = namespace(x, y)
+    return _unless(x == 0, x * xp.log(y), 0, xp)
 
 
-@kernel("Xlog1py")
-def xlog1py(x: Array, y: Array, *, xp: NumPyLike) -> Array:
-    return x * xp.log1p(_unless(x == 0, y, 0, xp))
+@derivatives(lambda t, z, x, y: t * jnp.log1p(y), lambda t, z, x, y: t * xdivy(x, y + 1, xp=jnp))
+def _xlog1py(x: Array, y: Array) -> Array:
+    xp = namespace(x, y)
+    return _unless(x == 0, x * xp.log1p(y), 0, xp)
+
+
+kernel("Xlogy")(lambda x, y, *, xp: _xlogy(x, y))
+kernel("Xlog1py")(lambda x, y, *, xp: _xlog1py(x, y))
 
 
 @derivatives(lambda t, z, x1, x2: t, None)

@@ -42,8 +42,9 @@ def _oscillating(order: int) -> Callable[[Array], tuple[Array, Array]]:
 _far0, _far1 = _oscillating(0), _oscillating(1)
 
 
-def _over(y: Array, x: Array, at_zero: float) -> Array:
-    return jnp.where(x == 0, at_zero, y / jnp.where(x == 0, 1, x))
+def _over(y: Array, x: Array) -> Array:
+    """J1(x) / x or I1(x) / x, which tend to 1/2."""
+    return jnp.where(x == 0, 0.5, y / jnp.where(x == 0, 1, x))
 
 
 @derivatives(lambda t, y, x: t * -_j1(x))
@@ -52,7 +53,7 @@ def _j0(x: Array) -> Array:
     return jnp.where(size < _SPLIT, _j0_near(size), _far0(size)[0])
 
 
-@derivatives(lambda t, y, x: t * (_j0(x) - _over(y, x, 0.5)))
+@derivatives(lambda t, y, x: t * (_j0(x) - _over(y, x)))
 def _j1(x: Array) -> Array:
     size = jnp.abs(x)
     return jnp.where(size < _SPLIT, x * _j1_near(size), jnp.sign(x) * _far1(size)[0])
@@ -75,8 +76,7 @@ def _i0(x: Array) -> Array:
     return jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x)
 
 
-# TensorFlow's slope at 0 is 1, where the true one is 1/2.
-@derivatives(lambda t, y, x: t * (_i0(x) - _over(y, x, 0)))
+@derivatives(lambda t, y, x: t * (_i0(x) - _over(y, x)))
 def _i1(x: Array) -> Array:
     return jnp.exp(jnp.abs(x)) * lax.bessel_i1e(x)
 

@@ -2,13 +2,10 @@
 
 from collections.abc import Callable
 
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, NumPyLike, Static, kernel, namespace
-from jaxops.kernels.math.arithmetic import div_no_nan
-from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import widened
 from jaxops.kernels.math.reductions import single_axis
 
@@ -35,13 +32,7 @@ def cumsum(x: Array, axis: Static, *, exclusive: bool, reverse: bool, xp: NumPyL
 @kernel("Cumprod")
 def cumprod(x: Array, axis: Static, *, exclusive: bool, reverse: bool, xp: NumPyLike) -> Array:
     along = single_axis(axis, x)
-
-    # TensorFlow divides by each factor, and gives one that is zero no gradient.
-    @derivatives(lambda t, y, x: y * jnp.cumsum(div_no_nan(t, x, xp=jnp), along))
-    def inclusive(x: Array) -> Array:
-        return xp.cumprod(x, along, x.dtype)
-
-    return _scan(inclusive, 1, widened(x), along, exclusive, reverse)
+    return _scan(lambda x: xp.cumprod(x, along, x.dtype), 1, widened(x), along, exclusive, reverse)
 
 
 @kernel("CumulativeLogsumexp")

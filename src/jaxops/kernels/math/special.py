@@ -16,12 +16,30 @@ kernel("Erf")(lambda x: lax.erf(widened(x)))
 kernel("Erfc")(lambda x: lax.erfc(widened(x)))
 kernel("Erfinv")(lambda x: lax.erf_inv(widened(x)))
 kernel("Lgamma")(lambda x: lax.lgamma(widened(x)))
-kernel("Digamma")(lambda x: lax.digamma(widened(x)))
-kernel("Igamma")(lambda a, x: lax.igamma(*jnp.broadcast_arrays(a, x)))
-kernel("Igammac")(lambda a, x: lax.igammac(*jnp.broadcast_arrays(a, x)))
-kernel("IgammaGradA")(lambda a, x: lax.igamma_grad_a(*jnp.broadcast_arrays(a, x)))
+kernel("Digamma")(lambda x: jnp.where(x == 0, -np.inf, lax.digamma(widened(x))))
 kernel("FresnelSin")(lambda x: jax.scipy.special.fresnel(x)[0])
 kernel("FresnelCos")(lambda x: jax.scipy.special.fresnel(x)[1])
+
+
+@kernel("IgammaGradA")
+def igamma_grad_a(a: Array, x: Array) -> Array:
+    return jnp.where(x == 0, 0, lax.igamma_grad_a(*jnp.broadcast_arrays(a, x)))
+
+
+def _gamma_density(a: Array, x: Array) -> Array:
+    return jnp.exp(jax.scipy.special.xlogy(a - 1, x) - x - lax.lgamma(a))
+
+
+@kernel("Igamma")
+@derivatives(lambda t, z, a, x: t * igamma_grad_a(a, x), lambda t, z, a, x: t * _gamma_density(a, x))
+def igamma(a: Array, x: Array) -> Array:
+    return jnp.where(x == 0, 0, jnp.where(a > 0, lax.igamma(*jnp.broadcast_arrays(a, x)), np.nan))
+
+
+@kernel("Igammac")
+@derivatives(lambda t, z, a, x: t * -igamma_grad_a(a, x), lambda t, z, a, x: t * -_gamma_density(a, x))
+def igammac(a: Array, x: Array) -> Array:
+    return jnp.where(a > 0, lax.igammac(*jnp.broadcast_arrays(a, x)), np.nan)
 
 
 @kernel("Ndtri")
@@ -33,7 +51,7 @@ def ndtri(x: Array) -> Array:
 @kernel("Zeta")
 @derivatives(None, lambda t, z, x, q: t * (-x * zeta(x + 1, q)))
 def zeta(x: Array, q: Array) -> Array:
-    return lax.zeta(*jnp.broadcast_arrays(x, q))
+    return jnp.where(x < 1, np.nan, lax.zeta(*jnp.broadcast_arrays(x, q)))
 
 
 @kernel("Polygamma")
@@ -55,7 +73,9 @@ def betainc(a: Array, b: Array, x: Array) -> Array:
         len({a.shape, b.shape, x.shape} - {()}) <= 1,
         f"a, b and x must have one shape, or be scalars, not {shapes}",
     )
-    return jnp.where((a > 0) & (b > 0), lax.betainc(*jnp.broadcast_arrays(a, b, x)), np.nan)
+    defined = (a >= 0) & (b >= 0) & (a + b > 0) & (x >= 0) & (x <= 1)
+    regular = lax.betainc(*jnp.broadcast_arrays(a, b, x))
+    return jnp.where(defined, jnp.where(a == 0, 1, jnp.where(b == 0, 0, regular)), np.nan)
 
 
 @kernel("Spence")

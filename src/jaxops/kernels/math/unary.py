@@ -6,15 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.kernels import Array, NumPyLike, kernel, namespace, require
+from jaxops.kernels import Array, NumPyLike, is_known, kernel, namespace, require
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import is_complex, is_integer, widened
 
 kernel("Neg")(lambda x, *, xp: xp.negative(x))
 kernel("Sign")(lambda x, *, xp: xp.sign(x))
 kernel("Square")(lambda x, *, xp: xp.square(x))
-kernel("Sqrt")(lambda x, *, xp: xp.sqrt(x))
-kernel("Inv", "Reciprocal")(lambda x, *, xp: xp.reciprocal(x))
 kernel("Floor")(lambda x, *, xp: xp.floor(x))
 kernel("Ceil")(lambda x, *, xp: xp.ceil(x))
 kernel("Rint", "Round")(lambda x, *, xp: x if is_integer(x) else xp.rint(x))
@@ -34,7 +32,40 @@ kernel("Acosh")(lambda x, *, xp: xp.arccosh(x))
 kernel("Atanh")(lambda x, *, xp: xp.arctanh(x))
 kernel("Expm1")(lambda x, *, xp: xp.expm1(x))
 kernel("Log1p")(lambda x, *, xp: xp.log1p(x))
-kernel("Rsqrt")(lambda x, *, xp: np.reciprocal(np.sqrt(x)) if xp is np else lax.rsqrt(x))
+
+
+def _zero_stays_zero(gradient: Array, scaled: Array) -> Array:
+    return namespace(gradient, scaled).where(gradient == 0, scaled.dtype.type(0), scaled)
+
+
+def _divided(tangent: Array, divisor: Array) -> Array:
+    """A tangent over a divisor that may be 0. As in TensorFlow, a gradient of 0 passes as 0 and not NaN.
+
+    JAX cannot transpose a test of the tangent, except inside a linear solve.
+    """
+    return lax.custom_linear_solve(
+        lambda v: v * divisor, widened(tangent), lambda _, t: _zero_stays_zero(t, t / divisor), symmetric=True
+    )
+
+
+@derivatives(lambda t, y, x: _divided(t, 2 * widened(y)))
+def _sqrt(x: Array) -> Array:
+    return namespace(x).sqrt(x)
+
+
+@derivatives(lambda t, y, x: _divided(t, -2 * widened(x) / widened(y)))
+def _rsqrt(x: Array) -> Array:
+    return np.reciprocal(np.sqrt(x)) if is_known(x) else lax.rsqrt(x)
+
+
+@derivatives(lambda t, y, x: _divided(t, -jnp.square(widened(x))))
+def _reciprocal(x: Array) -> Array:
+    return namespace(x).reciprocal(x)
+
+
+kernel("Sqrt")(lambda x, *, xp: _sqrt(x))
+kernel("Rsqrt")(lambda x, *, xp: _rsqrt(x))
+kernel("Inv", "Reciprocal")(lambda x, *, xp: _reciprocal(x))
 
 
 @derivatives(lambda t, y, x: t * jnp.sign(x))
@@ -50,17 +81,18 @@ def sigmoid(x: Array, *, xp: NumPyLike) -> Array:
     return 1 / (1 + np.exp(-widened(x))) if xp is np else lax.logistic(widened(x))
 
 
-def _gradient_op(*ops: str, rule: Callable[[Array, Array], Array]) -> None:
+def _gradient_op(*ops: str, rule: Callable[[Array, Array], Array], conjugates: bool = True) -> None:
     """Register the gradient of a function whose derivative follows from its result y."""
 
     @kernel(*ops)
     def gradient(y: Array, dy: Array, *, xp: NumPyLike) -> Array:
         require(y.size == dy.size, f"y and dy must have one size, not {list(y.shape)} and {list(dy.shape)}")
-        return rule(widened(xp.conj(y) if is_complex(y) else y), widened(dy).reshape(y.shape))
+        return rule(widened(xp.conj(y) if conjugates and is_complex(y) else y), widened(dy).reshape(y.shape))
 
 
-_gradient_op("TanhGrad", rule=lambda y, dy: dy * (1 - y * y))
-_gradient_op("SigmoidGrad", rule=lambda y, dy: dy * y * (1 - y))
-_gradient_op("SqrtGrad", rule=lambda y, dy: 0.5 * dy / y)
-_gradient_op("RsqrtGrad", rule=lambda y, dy: -0.5 * (dy * y) * (y * y))
-_gradient_op("InvGrad", "ReciprocalGrad", rule=lambda y, dy: -dy * y * y)
+# These two leave it to their caller to conjugate y.
+_gradient_op("TanhGrad", rule=lambda y, dy: dy * (1 - y * y), conjugates=False)
+_gradient_op("SigmoidGrad", rule=lambda y, dy: dy * y * (1 - y), conjugates=False)
+_gradient_op("SqrtGrad", rule=lambda y, dy: _zero_stays_zero(dy, 0.5 * dy / y))
+_gradient_op("RsqrtGrad", rule=lambda y, dy: _zero_stays_zero(dy, -0.5 * (dy * y) * (y * y)))
+_gradient_op("InvGrad", "ReciprocalGrad", rule=lambda y, dy: _zero_stays_zero(dy, -dy * y * y))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxops.kernels import Array, kernel, require
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import widened
+from jaxops.kernels.math.unary import absolute
 
 _SELU_SCALE = 1.0507009873554805
 _SELU_FLOOR = -1.7580993408473768
@@ -34,7 +35,7 @@ def _softplus_grad(gradients: Array, features: Array) -> Array:
 
 
 def _softsign_grad(gradients: Array, features: Array) -> Array:
-    return gradients / jnp.square(1 + jnp.abs(features))
+    return gradients / jnp.square(1 + absolute(features))
 
 
 @kernel("Relu")

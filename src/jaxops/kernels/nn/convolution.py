@@ -4,7 +4,7 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Any
 
 import jax.numpy as jnp
@@ -48,6 +48,22 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
         on_cpu, elsewhere = functools.partial(depthwise_on_cpu, window), functools.partial(_by_xla, window)
         return lax.platform_dependent(x, filter, cpu=on_cpu, default=elsewhere)
     return _by_xla(window, x, filter)
+
+
+def _transposed_for_integers(window: Window, channels: int, filter: Array, cotangent: Array) -> Array:
+    """JAX transposes only functions of floats, so this convolves with the mirrored filter itself."""
+    if not cotangent.size or not filter.size:
+        return jnp.zeros((len(cotangent), *window.inputs, channels), filter.dtype)
+    groups = channels // filter.shape[2]
+    mirrored = jnp.concatenate(jnp.split(filter[::-1, ::-1].mT, groups, 2), 3)
+    pads = [
+        ((size - 1) * rate - before, length + before - (count - 1) * stride - 1)
+        for length, size, stride, rate, (before, _), count in zip(*astuple(window))
+    ]
+    numbers = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        cotangent, mirrored, (1, 1), pads, window.strides, window.dilations, numbers, groups
+    )
 
 
 @dataclass(frozen=True)
@@ -114,6 +130,8 @@ class _Convolution:
             shape = self.layout.ordered("the input's shape", input_shape)
         window = self._window(shape, filter.shape)
         cotangent = self._cotangent(window, shape[0], filter.shape, out_backprop)
+        if is_integer(filter):
+            return self.layout.leave(_transposed_for_integers(window, shape[-1], filter, cotangent))
         return self.layout.leave(transposed(lambda x: self._apply(window, x, filter), shape, cotangent))
 
     def filter_gradient(self, input: Array, filter_shape: Ints, out_backprop: Array) -> Array:

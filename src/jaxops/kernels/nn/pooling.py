@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.errors import InvalidArgumentError, UnimplementedError
+from jaxops.errors import UnimplementedError
 from jaxops.kernels import Array, Shaped, Static, check, kernel, require
 from jaxops.kernels.array.blocks import channels_last, in_format
 from jaxops.kernels.math.derivatives import derivatives
@@ -41,8 +41,10 @@ def _window(
     """The sizes and strides are attributes of some ops and inputs of others."""
     ksize, strides = np.ravel(ksize).tolist(), np.ravel(strides).tolist()
     require(min(ksize + strides, default=1) > 0, f"ksize = {ksize} and strides = {strides} must be positive")
-    error = UnimplementedError if layout.rank == 4 else InvalidArgumentError
-    sizes, steps = layout.spatial("ksize", ksize, error), layout.spatial("strides", strides, error)
+    if len(ksize) == len(strides) == layout.rank == 4:
+        require(ksize[0] == strides[0] == 1, "it cannot pool across the batch", UnimplementedError)
+        require(layout.ordered("ksize", ksize)[-1] == 1, "it cannot pool across channels", UnimplementedError)
+    sizes, steps = layout.spatial("ksize", ksize), layout.spatial("strides", strides)
     window = Window.over(shape, sizes, steps, layout.paddings(padding, explicit_paddings))
     for pads, size in zip(window.pads, sizes):
         require(
@@ -256,6 +258,12 @@ def _image_starts(shape: Ints, dtype: np.dtype, include_batch_in_index: bool) ->
 def max_pool_with_argmax(
     input: Array, *, ksize: Ints, strides: Ints, Targmax: np.dtype, padding: str, include_batch_in_index: bool
 ) -> tuple[Array, Array]:
+    if ksize == strides and ksize[:-1] == (
+        1,
+        1,
+        1,
+    ):  # asked to pool across channels, TensorFlow pools nothing
+        ksize = strides = (1, 1, 1, 1)
     indices = _argmax(_window(_IMAGES, _IMAGES.enter(input).shape, ksize, strides, padding), input)
     starts = _image_starts(input.shape, Targmax, include_batch_in_index)
     return picked(input, indices), starts + indices.astype(Targmax)

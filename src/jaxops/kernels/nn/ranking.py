@@ -16,7 +16,9 @@ def top_k(input: Array, k: Static) -> tuple[Array, Array]:
     require(np.ndim(k) == 0, f"k must be a scalar, not of shape {list(np.shape(k))}")
     require(input.ndim >= 1, "the input must not be a scalar")
     require(0 <= k <= input.shape[-1], f"k = {k} is not in [0, {input.shape[-1]}]")
-    return lax.top_k(input, int(k))
+    # XLA ranks 0.0 above -0.0, where TensorFlow sees a tie.
+    _, indices = lax.top_k(lax.stop_gradient(jnp.where(input == 0, 0, input)), int(k))
+    return jnp.take_along_axis(input, indices, -1, mode="clip"), indices
 
 
 @kernel("ApproxTopK")

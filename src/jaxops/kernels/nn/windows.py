@@ -17,7 +17,6 @@ import numpy as np
 from jaxops import limits
 from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels import Array, require
-from jaxops.kernels.math.numbers import is_integer
 
 Ints = tuple[int, ...]
 
@@ -76,11 +75,9 @@ def require_shape(name: str, x: Array, shape: Ints) -> None:
 
 
 def transposed(linear: Callable[[Array], Array], shape: Ints, cotangent: Array) -> Array:
-    """The gradient of a linear function whose argument has this shape. It may be of integers."""
+    """The gradient of a linear function whose argument has this shape."""
     if not cotangent.size or 0 in shape:
         return jnp.zeros(shape, cotangent.dtype)
-    if is_integer(cotangent):
-        return jax.linear_transpose(linear, jax.ShapeDtypeStruct(shape, cotangent.dtype))(cotangent)[0]
     # Unlike linear_transpose, vjp sees through branches, loops and custom rules.
     return jax.vjp(linear, jnp.zeros_like(cotangent, shape=shape))[1](cotangent)[0]
 

@@ -25,7 +25,8 @@ def rule(*optimizers: str, validate: Callable[..., None] | None = None) -> Calla
     """Register an elementwise function as every form of these optimisers that TensorFlow has.
 
     It takes the variable, its slots and the gradient in that order, then scalar inputs and attributes by
-    name, and gives the new variable and slots. `validate` is given the scalars and attributes first.
+    name, and gives the new variable and slots. `validate` is given the scalars and attributes first,
+    and `sparse`, as TensorFlow checks more in some sparse ops.
     """
 
     def register(update: R) -> R:
@@ -52,7 +53,7 @@ def _kernel(spec: opdefs.OpSpec, update: Rule, validate: Callable[..., None] | N
         for name, value in scalars.items():
             require_rank(value, name, 0, 0)
         if validate:
-            validate(**scalars, **attrs)
+            validate(indices is not None, **scalars, **attrs)
         settings = {name: to_device(value) for name, value in scalars.items()} | attrs
         updated = _step(tables, grad, indices, lambda *values: update(*values, **settings))
         for cell, value in zip(cells, updated):

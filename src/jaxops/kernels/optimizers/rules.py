@@ -173,7 +173,7 @@ def proximal_descent(var: Array, grad: Array, *, alpha: Array, l1: Array, l2: Ar
     return (_shrunk(var - grad * alpha, alpha, l1) / (1 + l2 * alpha),)
 
 
-def _check_proximal(lr: Array, l1: Array, l2: Array) -> None:
+def _check_proximal(sparse: bool, lr: Array, l1: Array, l2: Array) -> None:
     check(lr > 0, "lr = {} must be positive", lr)
     check_not_negative(l1=l1, l2=l2)
 
@@ -200,7 +200,11 @@ def adagrad_dual_averaging(
     return -lr * _shrunk(total, steps, l1) / (l2 * steps * lr + jnp.sqrt(squares)), total, squares
 
 
-def _check_ftrl(lr: Array, lr_power: Array, multiply_linear_by_lr: bool, **strengths: Any) -> None:
+def _check_ftrl(
+    sparse: bool, lr: Array, lr_power: Array, multiply_linear_by_lr: bool, **strengths: Any
+) -> None:
+    if not sparse:
+        return
     check(lr >= 0 if multiply_linear_by_lr else lr > 0, "lr = {} must be positive", lr)
     check(lr_power <= 0, "lr_power = {} must not be positive", lr_power)
     check_not_negative(**strengths)

@@ -1,0 +1,18 @@
+import numpy as np
+
+from oracle import bfloat16, floats, ints, row, table
+
+z = floats(2, 3, 2, dtype=np.complex64)
+
+test_products = table(
+    row("MatMul", a=floats(3, 2), b=floats(4, 3), transpose_a=True, transpose_b=True).grad(),
+    row("MatMul", a=ints(2, 3), b=ints(3, 2)),
+    row("MatMul", a=floats(2, 0), b=floats(0, 3)),
+    row("MatMul", a=floats(2, 3), b=floats(2, 3)).fails(),
+    row("SparseMatMul", a=floats(2, 3).astype(bfloat16), b=floats(2, 3), transpose_b=True),
+    row("BatchMatMul", x=z, y=z + 1, adj_x=True).grad(),
+    row("BatchMatMul", x=floats(1, 2, 2), y=floats(3, 2, 2)).fails(),
+    row("BatchMatMulV2", x=floats(2, 1, 2, 3), y=floats(3, 4, 3), adj_y=True).grad(),
+    row("BatchMatMulV3", x=np.int8([[100, 100]]), y=np.int8([[100], [100]]), Tout=np.int32),
+    row("Cross", a=floats(2, 3), b=floats(2, 3, seed=1)).grad(),
+)
