@@ -130,7 +130,7 @@ def parse_sequence_example_v2(
     ]
 
 
-@kernel("ParseSequenceExample", host=PARSES)
+@kernel("ParseSequenceExample", host=PARSES, ignores=["Ncontext_dense"])  # the number of defaults
 def parse_sequence_example(
     serialized: Array,
     debug_name: Array,

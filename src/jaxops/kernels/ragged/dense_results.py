@@ -1,0 +1,109 @@
+"""The ragged ops whose results can have a static shape. They trace, and JAX differentiates them."""
+
+import math
+
+import numpy as np
+
+from jaxops import limits
+from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, namespace, require
+from jaxops.kernels.array.arguments import require_rank
+from jaxops.kernels.math.segments import given_count
+from jaxops.kernels.ragged.partitions import check_splits
+from jaxops.kernels.sparse.counting import dense_counts
+from jaxops.kernels.sparse.layout import scattered
+from jaxops.kernels.values import to_host
+
+
+def _rows(splits: Array, count: int) -> Array:
+    """The row of each value."""
+    xp = namespace(splits)
+    return xp.searchsorted(splits, xp.arange(count), side="right") - 1
+
+
+@kernel("RaggedBincount")
+def bincount(
+    splits: Array, values: Array, size: Static, weights: Array, *, binary_output: bool, xp: NumPyLike
+) -> Array:
+    check_splits(splits, values.size)
+    rows = _rows(splits, values.size)
+    return dense_counts(rows, len(splits) - 1, values, given_count("size", size), weights, binary_output, xp)
+
+
+def _placed(kind: str, partition: Array, count: int, height: int) -> tuple[Array, Array]:
+    """For each of `count` items, its row and its position there. One in no row has the position -1."""
+    xp = namespace(partition)
+    if kind == "ROW_SPLITS":
+        check_splits(partition, count, exact=False)
+        rows = _rows(partition, count)
+        return rows, xp.where(rows < height, xp.arange(count) - partition[rows], -1)
+    check((partition >= 0) & (partition < height), "the row id {} is not in [0, {})", partition, height)
+    check(
+        partition[1:] >= partition[:-1],
+        "row ids must not fall, but {} follows {}",
+        partition[1:],
+        partition[:-1],
+    )
+    return partition, xp.arange(count) - xp.searchsorted(partition, partition)
+
+
+@kernel("RaggedTensorToTensor")
+def to_tensor(
+    shape: Static,
+    values: Array,
+    default_value: Array,
+    row_partition_tensors: list[Offset],
+    *,
+    row_partition_types: tuple[str, ...],
+    xp: NumPyLike,
+) -> Array:
+    kinds, partitions = list(row_partition_types), list(row_partition_tensors)
+    require(
+        len(kinds) == len(partitions), f"there are {len(kinds)} partition types for {len(partitions)} tensors"
+    )
+    require_rank(values, "values", 1)
+    require(kinds[0] != "VALUE_ROWIDS", "row ids need FIRST_DIM_SIZE before them")
+    if kinds[0] == "FIRST_DIM_SIZE":
+        kinds, height = kinds[1:], given_count("the first dimension", to_host(partitions.pop(0)))
+    else:
+        height = partitions[0].size - 1
+    require(
+        kinds and set(kinds) <= {"ROW_SPLITS", "VALUE_ROWIDS"}, f"the partition types {kinds} are not known"
+    )
+    for partition in partitions:
+        require_rank(partition, "a row partition", 1, 1)
+
+    inner, rank = values.shape[1:], len(kinds) + values.ndim
+    require(shape.ndim == 1 or (shape.ndim == 0 and shape == -1), "shape must be a vector, or -1")
+    dims = shape.tolist() if shape.ndim else [-1] * rank
+    fits = (
+        len(dims) == rank
+        and min(dims) >= -1
+        and all(d in (-1, n) for d, n in zip(dims[len(kinds) + 1 :], inner))
+    )
+    require(
+        fits,
+        f"shape = {dims} does not suit {len(kinds)} ragged dimensions over values of {list(values.shape)}",
+    )
+    require(default_value.ndim <= len(inner), f"default_value does not broadcast to {list(inner)}")
+    background = xp.broadcast_to(default_value, inner)
+
+    # Level by level, where each item goes in the flattened result; -1 if it is cut off.
+    outer = [max(height, 0) if dims[0] < 0 else dims[0]]
+    limits.check_tensor_size([height], 8)
+    places = np.where(np.arange(height) < outer[0], np.arange(height), -1)
+    counts = [*(len(p) - (kind == "ROW_SPLITS") for kind, p in zip(kinds, partitions)), len(values)]
+    for level, (kind, partition) in enumerate(zip(kinds, partitions), 1):
+        count = counts[level] if kind == "ROW_SPLITS" else len(partition)
+        rows, columns = _placed(kind, partition, count, len(places))
+        outer.append(int(to_host(columns).max(initial=-1)) + 1 if dims[level] < 0 else dims[level])
+        limits.check_tensor_size([*outer, *inner], values.dtype.itemsize)
+        known = namespace(places, rows)
+        parents = known.append(places, -1)[rows]
+        places = known.where(
+            (parents >= 0) & (columns >= 0) & (columns < outer[-1]), parents * outer[-1] + columns, -1
+        )
+    require(
+        len(places) <= len(values),
+        f"the partitions describe {len(places)} values, but there are {len(values)}",
+    )
+    return scattered(values[: len(places)], places, math.prod(outer), background).reshape(*outer, *inner)

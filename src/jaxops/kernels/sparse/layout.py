@@ -1,0 +1,104 @@
+"""Checking, ordering and matching the index vectors of sparse tensors."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxops import limits
+from jaxops.kernels import Array, check, namespace, require
+from jaxops.kernels.array.arguments import require_rank, require_same_shape, sizes
+from jaxops.kernels.values import to_device
+
+DYNAMIC = "the number of its values depends on data"
+
+Sparse = tuple[Array, Array, Any]
+
+
+def require_sparse(indices: Array, values: Array | None, shape: Array | None) -> None:
+    """The three parts must fit together."""
+    require_rank(indices, "the indices", 2, 2)
+    if values is not None:
+        require_same_shape(values.shape, indices.shape[:1], "the vector of values")
+    if shape is not None:
+        require_same_shape(shape.shape, indices.shape[1:], "the dense shape")
+
+
+def dims_of(indices: Array, values: Array | None, shape: np.ndarray) -> list[int]:
+    """The dense shape of a sparse tensor whose parts fit together."""
+    require_sparse(indices, values, shape)
+    dims = sizes(shape, "the dense shape")
+    require(math.prod(dims) < 2**63, f"the dense shape {dims} has more elements than 64 bits can count")
+    return dims
+
+
+def check_inside(indices: Array, dims: Sequence[int], **options: Any) -> Array:
+    """Fail on an index vector outside the shape. Gives the mask of those inside."""
+    last = np.array([min(dim - 1, np.iinfo(indices.dtype).max) for dim in dims], indices.dtype)
+    inside = ((indices >= 0) & (indices <= last)).all(1)
+    check(inside, "indices{at} = {} is outside the shape {}", indices, list(dims), **options)
+    return inside
+
+
+def rises(indices: Array) -> Array:
+    """Whether each index vector comes strictly after the one before, in row-major order."""
+    xp = namespace(indices)
+    after = xp.zeros(len(indices[1:]), bool)
+    for column in indices.T[::-1]:
+        after = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & after)
+    return xp.concatenate([xp.ones(len(indices[:1]), bool), after])
+
+
+def check_canonical(indices: Array, dims: Sequence[int]) -> None:
+    check_inside(indices, dims)
+    check(rises(indices), "indices{at} = {} is repeated or out of order; SparseReorder sorts them", indices)
+
+
+def row_major(indices: Array) -> Array:
+    """The permutation that sorts index vectors, keeping the order of equal ones."""
+    xp = namespace(indices)
+    return xp.lexsort(tuple(indices.T[::-1])) if indices.size else xp.arange(len(indices))
+
+
+def grouped(indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct index vectors in order, and the place among them of each one given."""
+    order = row_major(indices)
+    firsts, places = rises(indices[order]), np.empty(len(indices), np.int64)
+    places[order] = firsts.cumsum() - 1
+    return indices[order[firsts]], places
+
+
+def places_in(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Where in the table each index vector is, or -1."""
+    distinct, groups = grouped(np.concatenate([table, indices]))
+    places = np.full(len(distinct), -1)
+    places[groups[: len(table)]] = np.arange(len(table))
+    return places[groups[len(table) :]]
+
+
+def picked(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The values at these places, and zero for -1."""
+    return np.append(values, np.zeros(1, values.dtype))[places]
+
+
+def flat_positions(indices: Array, dims: Sequence[int]) -> Array:
+    """Each index vector's position in the flattened dense tensor."""
+    if isinstance(indices, np.ndarray):
+        indices = indices.astype(np.int64, copy=False)
+    fits = math.prod(dims) <= np.iinfo(indices.dtype).max
+    require(fits, f"positions in the shape {list(dims)} need 64 bits; set jax_enable_x64")
+    strides = np.array([math.prod(dims[axis + 1 :]) for axis in range(len(dims))]).astype(indices.dtype)
+    return (indices * strides).sum(1, dtype=indices.dtype)
+
+
+def scattered(values: Array, positions: Array, count: int, background: Array) -> Array:
+    """`count` copies of the background, with the values put at their positions. A negative one is none."""
+    shape, xp = (count, *values.shape[1:]), namespace(values, positions, background)
+    limits.check_tensor_size(shape, values.dtype.itemsize)
+    if xp is np:
+        result, kept = np.full(shape, background, values.dtype), positions >= 0
+        result[positions[kept]] = values[kept]
+        return result
+    rows = xp.broadcast_to(to_device(background), shape).at[to_device(positions)]
+    return rows.set(to_device(values), mode="drop", wrap_negative_indices=False)
