@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from jaxops import raw_ops
 
@@ -33,9 +34,17 @@ test_scatter_nd = table(
     row("ScatterNdNonAliasingAdd", input=floats(3, 2), indices=[[2], [2]], updates=floats(2, 2)).grad(),
 )
 
+
+def on_a_copy(op):
+    """TensorFlow would change the array that was fed."""
+    return lambda x, i, v: getattr(tf.raw_ops, op)(x=tf.raw_ops.DeepCopy(x=x), i=i, v=v)
+
+
 test_inplace = table(
     *[
-        row(f"Inplace{how}", x=floats(3, 2), i=[-1, 5, 0], v=floats(3, 2, seed=1))
+        row(f"Inplace{how}", x=floats(3, 2), i=[-1, 5, 0], v=floats(3, 2, seed=1)).like(
+            on_a_copy(f"Inplace{how}")
+        )
         for how in ("Update", "Add", "Sub")
     ],
     row("InplaceAdd", x=floats(3, 2), i=[0], v=floats(2, 2)).fails(),

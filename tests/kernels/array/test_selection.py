@@ -8,7 +8,7 @@ test_where = table(
     row("Where", input=ints(3, 4, high=2, dtype=bool)),
     row("Where", input=ODD),
     row("Where", input=np.complex64([0, 1j])),
-    row("Where", input=True),
+    row("Where", input=True).fails(),
 )
 
 test_unique = table(

@@ -1,7 +1,11 @@
+import jax
 import numpy as np
 import tensorflow as tf
 
-from oracle import floats, ints, row, table
+from jaxops import raw_ops
+from jaxops.kernels.values import PADDING_INDEX
+
+from oracle import assert_same, floats, ints, row, table
 
 data, ids, unsorted = floats(5, 2).round(), [0, 0, 2, 2, 2], [2, -1, 0, 2, 2]
 sparse = {"indices": [4, 0, 0, 3, 1], "segment_ids": ids}
@@ -45,3 +49,11 @@ test_sparse = table(
     ],
     row("SparseSegmentSum", data=data[:4], **sparse).fails(),
 )
+
+
+def test_padding_is_dropped():
+    def total(ids):
+        return raw_ops.UnsortedSegmentSum(data=np.float32([1, 2]), segment_ids=ids, num_segments=2)
+
+    for run in total, jax.jit(total):
+        assert_same(run(np.int32([1, PADDING_INDEX])), np.float32([0, 1]))

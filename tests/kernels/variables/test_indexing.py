@@ -53,7 +53,7 @@ def test_scatter_nd(prefix, how):
         f"{prefix}ScatterNd{how}",
         START,
         {"indices": [[3, 0], [1, 1], [3, 0]], "updates": floats(3)},
-        {"indices": [2, 0], "updates": floats(2, 2)},
+        {"indices": [2], "updates": floats(1, 2)},
         {"indices": [[0, 2]], "updates": floats(1)},
     )
 

@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 import jaxops
+from jaxops.kernels import Store
 from jaxops.kernels.variables.mutexes import Mutex
 
 from oracle import agree, imported, tf1
@@ -42,7 +43,7 @@ def test_threads_take_turns_even_after_a_failure():
 
 
 def test_a_waiter_times_out_until_the_lock_is_dropped():
-    mutex = Mutex()
+    mutex = Mutex(Store())
     lock = mutex.acquire(None)
     with ThreadPoolExecutor(1) as pool:
         with pytest.raises(jaxops.errors.DeadlineExceededError):

@@ -86,4 +86,6 @@ def dynamic_stitch(indices: list[Static], data: list[Array], *, xp: NumPyLike) -
     require(rows.min(initial=0) >= 0, f"the index {rows.min(initial=0)} is negative")
     updates = xp.concatenate([part.reshape(index.size, *inner) for index, part in zip(indices, data)])
     merged = zeros((int(rows.max(initial=-1)) + 1, *inner), updates.dtype, xp)
+    last = len(rows) - 1 - np.unique(rows[::-1], return_index=True)[1]
+    rows = np.where(np.isin(np.arange(len(rows)), last), rows, -1)  # what is overwritten gets no gradient
     return scatter_rows(merged, xp.asarray(rows), updates, "update", xp)

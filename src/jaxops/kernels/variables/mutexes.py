@@ -13,9 +13,10 @@ _BLOCKS = "it waits for other threads"
 class Mutex(Cell):
     """A cell, so that taking it is ordered like a write, and two sections of one run never interleave."""
 
-    def __init__(self) -> None:
+    def __init__(self, store: Store) -> None:
         super().__init__("")
-        self._changed = threading.Condition()
+        # A writer runs under the store's lock, which a waiter must give up for the holder to go on.
+        self._changed = threading.Condition(store.lock)
         self._holder: tuple[int, object] | None = None  # a thread, and the ticket of its lock
         self._closed = False
 
@@ -54,7 +55,7 @@ class Lock(Variant):
 
 @kernel("MutexV2", host=_BLOCKS)
 def mutex(*, container: str, shared_name: str, node: str, store: Store) -> Mutex:
-    return store.shared(shared_key(node, container, shared_name), Mutex, Mutex)
+    return store.shared(shared_key(node, container, shared_name), Mutex, lambda: Mutex(store))
 
 
 @kernel("MutexLock", host=_BLOCKS)
