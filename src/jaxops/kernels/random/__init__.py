@@ -1,0 +1,1 @@
+"""Random ops, on TensorFlow's CPU streams."""
