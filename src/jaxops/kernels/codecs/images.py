@@ -1,0 +1,172 @@
+"""The image codecs' ops. As in TensorFlow, most decoders take other formats than their own."""
+
+import contextlib
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxops.errors import InvalidArgumentError, UnimplementedError
+from jaxops.kernels import Array, kernel, require
+from jaxops.kernels.array.arguments import require_rank, require_same_shape
+from jaxops.kernels.codecs import frames, jpeg, png
+from jaxops.kernels.codecs.wav import CODEC
+from jaxops.kernels.strings.elements import one
+from jaxops.schema.tensors import object_array
+
+_STARTS = {b"\xff\xd8\xff": "JPEG", png.MAGIC: "PNG", b"GIF8": "GIF", b"BM": "BMP"}
+_COMMON = ("JPEG", "PNG", "GIF", "WebP")
+_UINT8 = np.dtype(np.uint8)
+
+# It applies only where libjpeg pauses for more input, which it never does on a string.
+_NO_BEARING = ["acceptable_fraction"]
+
+
+@contextlib.contextmanager
+def _reading(data: bytes, accepted: tuple[str, ...]) -> Iterator[str]:
+    """Yields the format, and reports a damaged file as such."""
+    is_jxl = data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL "))
+    require(not is_jxl, "JPEG XL images are not supported", UnimplementedError)
+    kind = next((kind for start, kind in _STARTS.items() if data.startswith(start)), "")
+    kind = "WebP" if data[:4] + data[8:12] == b"RIFFWEBP" else kind
+    require(
+        kind in accepted, f"expected {' or '.join(accepted)}, got {kind or f'bytes that start {data[:12]!r}'}"
+    )
+    try:
+        yield kind
+    except (OSError, SyntaxError, EOFError, ValueError, IndexError, ZeroDivisionError, struct.error) as error:
+        raise InvalidArgumentError(f"the {kind} image is damaged or cut short ({error})") from None
+
+
+def _decoded(
+    contents: Array,
+    accepted: tuple[str, ...],
+    channels: int,
+    dtype: np.dtype = _UINT8,
+    animated: bool = True,
+    **jpeg_options: Any,
+) -> np.ndarray:
+    """Frames for a GIF or WebP if `animated`, else one image."""
+    require(channels in (0, 1, 3, 4), f"channels = {channels} is none of 0, 1, 3 and 4")
+    with _reading(data := one(contents, "contents"), accepted) as kind:
+        if kind == "JPEG":
+            pixels = jpeg.decode(data, channels, **jpeg_options)
+        elif kind == "PNG":
+            pixels = png.decode(data, channels, wide=dtype != np.uint8)
+        elif kind == "BMP":
+            pixels = frames.decode_bmp(data, channels)
+        elif kind == "GIF":
+            require(channels in (0, 3), f"a GIF cannot be decoded to {channels} channels")
+            pixels = frames.decode_gif(data, not animated)
+        else:
+            require(dtype == np.uint8, f"a WebP image cannot be decoded to {dtype}")
+            pixels = frames.decode_webp(data, channels, not animated)
+    if dtype.kind == "f":
+        pixels = pixels * np.float32(1 / np.iinfo(pixels.dtype).max)
+    elif dtype != pixels.dtype:
+        pixels = pixels.astype(dtype) << 8
+    return pixels if animated or pixels.ndim == 3 else pixels[0]
+
+
+def _still(pixels: np.ndarray) -> np.ndarray:
+    require(
+        pixels.ndim == 3 or len(pixels) == 1, "the image is animated; DecodeGif and DecodeImage read such"
+    )
+    return pixels.reshape(pixels.shape[-3:])
+
+
+@kernel("DecodeImage", host=CODEC)
+def decode_image(contents: Array, *, channels: int, dtype: np.dtype, expand_animations: bool) -> Array:
+    return _decoded(contents, (*_COMMON, "BMP"), channels, dtype, expand_animations)
+
+
+@kernel("DecodePng", host=CODEC)
+def decode_png(contents: Array, *, channels: int, dtype: np.dtype) -> Array:
+    return _still(_decoded(contents, _COMMON, channels, dtype))
+
+
+@kernel("DecodeGif", host=CODEC)
+def decode_gif(contents: Array) -> Array:
+    pixels = _decoded(contents, _COMMON, 3)
+    return pixels if pixels.ndim == 4 else pixels[None]
+
+
+@kernel("DecodeBmp", host=CODEC)
+def decode_bmp(contents: Array, *, channels: int) -> Array:
+    return _decoded(contents, ("BMP",), channels)
+
+
+@kernel("DecodeWebP", host=CODEC)
+def decode_webp(contents: Array, *, channels: int) -> Array:
+    return _decoded(contents, ("WebP", "JPEG", "PNG"), channels)
+
+
+@kernel("DecodeJpeg", "DecodeAndCropJpeg", host=CODEC, ignores=_NO_BEARING)
+def decode_jpeg(
+    contents: Array,
+    crop_window: Array = None,
+    *,
+    channels: int,
+    ratio: int,
+    fancy_upscaling: bool,
+    try_recover_truncated: bool,
+    dct_method: str,
+) -> Array:
+    known = dct_method in ("", "INTEGER_FAST", "INTEGER_ACCURATE")
+    require(known, f"dct_method = {dct_method!r} is none of '', INTEGER_FAST and INTEGER_ACCURATE")
+    accepted, accurate = _COMMON if crop_window is None else ("JPEG",), dct_method == "INTEGER_ACCURATE"
+    options = {
+        "ratio": ratio,
+        "fancy": fancy_upscaling,
+        "accurate": accurate,
+        "recover": try_recover_truncated,
+    }
+    pixels = _still(_decoded(contents, accepted, channels, _UINT8, True, **options))
+    if crop_window is None:
+        return pixels
+    require_same_shape(crop_window.shape, [4], "crop_window")
+    top, left, height, width = crop_window.tolist()
+    fits = 0 <= top < top + height <= pixels.shape[0] and 0 <= left < left + width <= pixels.shape[1]
+    require(fits, f"crop_window = {crop_window.tolist()} is not inside an image of {list(pixels.shape[:2])}")
+    return pixels[top : top + height, left : left + width]
+
+
+@kernel("ExtractJpegShape", host=CODEC)
+def extract_jpeg_shape(contents: Array) -> list[int]:
+    with _reading(data := one(contents, "contents"), ("JPEG",)):
+        image = jpeg.header(data)
+    return [image.height, image.width, image.layers]
+
+
+@kernel("EncodeJpeg", host=CODEC)
+def encode_jpeg(
+    image: Array,
+    *,
+    format: str,
+    quality: int,
+    progressive: bool,
+    optimize_size: bool,
+    chroma_downsampling: bool,
+    density_unit: str,
+    x_density: int,
+    y_density: int,
+    xmp_metadata: bytes,
+) -> bytes:
+    fits = not format or image.shape[2:] == ((3,) if format == "rgb" else (1,))
+    require(fits, f"an image of shape {list(image.shape)} is not {format}")
+    density = 1 if density_unit == "in" else 2, x_density, y_density
+    return jpeg.encode(image, quality, progressive, optimize_size, chroma_downsampling, density, xmp_metadata)
+
+
+@kernel("EncodeJpegVariableQuality", host=CODEC)
+def encode_jpeg_at_quality(images: Array, quality: Array) -> bytes:
+    return jpeg.encode(images, one(quality, "quality"))
+
+
+@kernel("EncodePng", host=CODEC)
+def encode_png(image: Array, *, compression: int) -> Array:
+    require_rank(image, "image", 3)
+    require(image.size, f"an image of shape {list(image.shape)} is empty")
+    batch = image.shape[:-3]
+    return object_array((png.encode(image[at], compression) for at in np.ndindex(batch)), batch)

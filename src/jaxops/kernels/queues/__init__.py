@@ -1,0 +1,1 @@
+"""Containers through which threads hand tensors to each other."""

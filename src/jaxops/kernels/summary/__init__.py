@@ -1,0 +1,1 @@
+"""Summaries for TensorBoard, and the writers of event files."""
