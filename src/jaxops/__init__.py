@@ -1,5 +1,8 @@
 """TensorFlow's operations on JAX."""
 
+import importlib
+from typing import Any
+
 from jaxops import errors, raw_ops
 from jaxops.graph import Graph, Op, Output, load_graph
 from jaxops.kernels import Static, kernel
@@ -27,3 +30,12 @@ __all__ = [
     "load_graph",
     "raw_ops",
 ]
+
+# These load on first use, which keeps start-up at JAX's.
+_LAZY_MODULES = ("train",)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,7 @@ from jaxops.graph import Graph
 from jaxops.kernels import Store
 from jaxops.runtime.ends import likely_outputs, placeholders
 from jaxops.runtime.feeds import Feed
-from jaxops.runtime.variables import graph_variables, trainable_cells
+from jaxops.runtime.variables import graph_variables, object_variables, trainable_cells
 from jaxops.schema.names import suggest
 from jaxops.schema.tensors import format_shape
 
@@ -111,7 +111,8 @@ def _placement(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> s
 
 def _variables(files: ModelFiles, graph: Graph) -> None:
     specs = {spec.name: spec for spec in graph_variables(files.graph_def).values()}
-    trainable = trainable_cells(files, graph, open_checkpoint(files.checkpoint) if files.checkpoint else None)
+    stored = open_checkpoint(files.checkpoint) if files.checkpoint else None
+    trainable = trainable_cells(files, object_variables(files, graph, stored))
     count = sum(
         math.prod(dim or 0 for dim in spec.shape) for spec in specs.values() if spec.shape is not None
     )

@@ -46,6 +46,8 @@ def _is_likely_known(node: Node, constant_inputs: list[bool]) -> bool:
 
 def is_pure(node: Node) -> bool:
     """Whether a node's outputs follow from its inputs, so that it may run at trace time."""
+    if node.tapes:
+        return False
     if node.call is None:
         structured = node.kind in (Kind.BRANCH, Kind.LOOP, Kind.CALL)
         return structured and all(is_pure(inner) for body in node.bodies for inner in body.nodes)

@@ -17,7 +17,7 @@ from jaxops.errors import OpError
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context, NeedsHost
 from jaxops.kernels.store import Store
-from jaxops.kernels.values import Cell, to_device
+from jaxops.kernels.values import Cell, is_traced, to_device
 
 _COMPILATIONS_BEFORE_WARNING = 16
 
@@ -58,6 +58,7 @@ class DeviceStage:
         self.part, self.store = part, store
         self.compilations = 0
         self._cells = [store.cell(spec) for spec in owned_cells(part.nodes).values()]
+        self._streams = {name for name, spec in owned_cells(part.nodes).items() if spec.role == "rng"}
         written = written_cells(part.nodes)
         self._donates = [cell.name in written for cell in self._cells]
         self._constants = large_constants(part.nodes)
@@ -78,8 +79,14 @@ class DeviceStage:
         held = self.store.constants
         for node in self._constants:
             if node.name not in held:
-                held[node.name] = jax.device_put(node.attrs["value"])
+                held[node.name] = self._put(node.name, node.attrs["value"])
         return [held[node.name] for node in self._constants]
+
+    def _put(self, name: str, value: Any) -> Any:
+        """A variable's or constant's value in its place on the devices."""
+        if (placement := self.store.placement) is None:
+            return value if is_traced(value) else jax.device_put(value, may_alias=False)
+        return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
     def run(self, inputs: list[Any]) -> list[Any]:
         with self.store.lock, jax.enable_x64(self._wide), matmul_precision(self.store.precision):
@@ -102,16 +109,18 @@ class DeviceStage:
         return [unpack(layout, remaining, heap) for layout in made.outputs]
 
     def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
-        packer, kept, donated = Packer(heap), [], {}
+        packer, kept, donated = Packer(heap), list[Any](), dict[int, Any]()
         layouts = [
             packer.pack(value, kept, getattr(value, "size", np.inf) <= most)
             for value, most in zip(inputs, self._keyed)
         ]
+        if placement := self.store.placement:
+            kept = [placement.batch(array) for array in kept]
         contents: list[Layout] = []
         for position, item in enumerate(heap):  # it grows as the contents are packed
             content = item.content if isinstance(item, Cell) else None
             if type(content) is np.ndarray and content.dtype.kind != "O":
-                content = item.content = jax.device_put(content, may_alias=False)
+                content = item.content = self._put(item.name, content)
             if position < len(self._cells) and self._donates[position] and isinstance(content, jax.Array):
                 donated[position] = content
                 contents.append(None)
@@ -131,7 +140,7 @@ class DeviceStage:
         values = {ref: unpack(layout, remaining, heap) for ref, layout in zip(self.part.inputs, given.inputs)}
         for position, layout in enumerate(given.contents):
             heap[position].content = olds[position] if position in olds else unpack(layout, remaining, heap)
-        code, journal = Cell("error code", content=np.zeros((), np.int32)), {}
+        code, journal = Cell("error code", content=np.zeros((), np.int32)), dict[Cell, Any]()
         context = Context(
             self.store,
             {cell.name: cell for cell in heap[: len(self._cells)]},
@@ -151,8 +160,10 @@ class DeviceStage:
                     node.untraceable = error.message
                     raise Untraceable(node) from error
 
-        made, packer, outputs, arrays = _Made(), Packer(heap, keep_known=True), [], []
+        made, packer, outputs, arrays = _Made(), Packer(heap, keep_known=True), list[Any](), list[Any]()
         made.outputs = [packer.pack(values[ref], outputs) for ref in self.part.outputs]
+        if self.store.placement and jax.process_count() > 1:
+            outputs = [*map(self.store.placement.everywhere, outputs)]  # so that every process can fetch them
         for position, item in enumerate(heap):  # it grows as the contents are packed
             is_new = position >= len(given.contents)
             if is_new:
@@ -163,6 +174,7 @@ class DeviceStage:
                     made.replaced.append(position)
                 elif old is not None and code in journal and item in journal:
                     content = jax.lax.select(code.value == 0, content, old)
+                content = self._put(item.name, content) if is_traced(content) else content
                 made.contents.append((position, packer.pack(content, arrays)))
         return (
             made,

@@ -1,8 +1,10 @@
 """The evaluator: applies a program's nodes in order, to concrete values or under a trace."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxops.compiler import tape
 from jaxops.compiler.branches import run_branch
 from jaxops.compiler.dataflow import run_dataflow
 from jaxops.compiler.ir import Kind, Node, Program, Ref
@@ -28,11 +30,23 @@ def run_nodes(
     context = current()
     for node in nodes:
         inputs = [values[ref] for ref in node.inputs]
+        if node.tapes:
+            recorded = _recorded(node, len(node.tapes), context, inputs)
+            values.update(((node, port), value) for port, value in recorded.items())
+            continue
         outputs = (
             overrides[node](inputs) if overrides and node in overrides else _apply(node, inputs, context, run)
         )
         for index, value in enumerate(outputs):
             values[node, index] = value
+
+
+def _recorded(node: Node, order: int, context: Context, inputs: list[Any]) -> tape.Outputs:
+    if not order:
+        return dict(enumerate(_apply(node, inputs, context, evaluate)))
+    inner = functools.partial(_recorded, node, order - 1, context)
+    outputs, recording = tape.record(inner, inputs, node.tapes[order - 1], context)
+    return {**outputs, -order: recording}
 
 
 def _apply(node: Node, inputs: list[Any], context: Context, run: Run) -> list[Any]:

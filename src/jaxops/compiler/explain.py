@@ -14,7 +14,7 @@ def _count(nodes: list[Node]) -> str:
 
 
 def _ops(nodes: list[Node], most: int = 8) -> str:
-    counts = collections.Counter(node.op for node in nodes if node.op not in ("Const", "Identity", "NoOp"))
+    counts = collections.Counter(node.label for node in nodes if node.op not in ("Const", "Identity", "NoOp"))
     listed = [op if count == 1 else f"{op} x{count}" for op, count in counts.most_common(most)]
     return ", ".join(listed + ["..."] * (len(counts) > most))
 

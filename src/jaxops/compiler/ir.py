@@ -1,5 +1,6 @@
 """The compiler's private copy of a graph, which its passes rewrite in place."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -39,6 +40,7 @@ class Node:
             "effectful",
             "untraceable",
             "definition",
+            "tapes",
         ),
     )
 
@@ -60,6 +62,8 @@ class Node:
         self.bodies: Sequence[Program] = ()
         self.problem: OpError | None = None  # why it cannot run; raised only if it survives pruning
         self.effectful = False  # whether it must run when the function that holds it does
+        # The inputs in which it is differentiated, for each order. The tapes leave by ports -1, -2 and so on.
+        self.tapes: Sequence[set[int]] = ()
         # Set by the analysis:
         self.constant = False  # follows from constants and shapes alone
         self.likely = False  # will probably be known at trace time, as a list's length usually is
@@ -72,6 +76,10 @@ class Node:
     @property
     def forwards(self) -> bool:
         return self.call is not None and self.call.kernel.forwards
+
+    @property
+    def label(self) -> str:
+        return self.call.label if self.call else self.op
 
     def hint(self, name: str) -> Message | None:
         """One of the attributes, with a leading underscore, by which TensorFlow's passes mark a node."""
@@ -168,7 +176,7 @@ def source(ref: Ref) -> Ref:
 def dtype_of(ref: Ref) -> DType | None:
     """None for an output of an unknown op."""
     node, index = ref
-    return node.dtypes[index] if index < len(node.dtypes) else None
+    return variant if index < 0 else node.dtypes[index] if index < len(node.dtypes) else None
 
 
 def is_ref(ref: Ref) -> bool:
@@ -199,6 +207,27 @@ def make(op: str, name: str, inputs: Iterable[Ref] = (), control: Iterable[Node]
     node = Node(name, op, Kind.KERNEL, spec.output_dtypes(attrs), inputs, control)
     node.attrs = attrs
     bind(node, kernel)
+    return node
+
+
+def apply(
+    like: Node,
+    function: Callable[..., Any],
+    inputs: list[Ref],
+    dtypes: Sequence[DType | None],
+    light: bool = False,
+) -> Node:
+    """A node that applies a JAX function from tensors to a list of them, and is reported as another node."""
+    node = Node(like.name, opdefs.JAX_CALL, Kind.KERNEL, [dtype or variant for dtype in dtypes], inputs)
+    node.attrs = {
+        "Tin": tuple(dtype_of(ref) or variant for ref in inputs),
+        "Tout": node.dtypes,
+        "f": function,
+    }
+    kernel = registry.find(opdefs.JAX_CALL)
+    assert kernel is not None
+    node.call = Call(dataclasses.replace(kernel, light=True) if light else kernel, node.attrs, node.name)
+    node.call.label = like.label
     return node
 
 

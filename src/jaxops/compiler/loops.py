@@ -82,6 +82,8 @@ class _TracedLoop:
             bound = None
         capped = not self.exact and limit is not None and (bound is None or limit < bound)
         self.bound = limit if capped else bound
+        if self.bound is None and self.context.reversible:
+            raise NeedsHost("its gradient needs a bound on the number of steps; max_iterations gives one")
         if self.exact:
             self._find_streams()
         entering, leaving, step = self._settle([np.asarray(going) if not is_traced(going) else going])

@@ -8,8 +8,11 @@ from jaxops.compiler import ir, validate
 from jaxops.compiler.analysis import analyse
 from jaxops.compiler.effects import order_effects
 from jaxops.compiler.frames import Irregular, rewrite_loops
+from jaxops.compiler.gradients import expand_gradients
 from jaxops.compiler.inline import inline_calls
 from jaxops.compiler.ir import Kind, Node, Program
+from jaxops.compiler.mixed_precision import use_bfloat16
+from jaxops.compiler.padding import pad_dynamic_shapes
 from jaxops.compiler.plan import Subroutine
 from jaxops.compiler.prune import prune
 from jaxops.compiler.read import Reader
@@ -38,12 +41,24 @@ def lower(
     targets: Sequence[Op],
     known_feeds: Sequence[bool] = (),
     pure: bool = False,
+    pad: bool = True,
+    precision: str | None = None,
 ) -> Program:
-    """The program may hold nodes that cannot run; `validate.raise_problems` reports them."""
+    """The program may hold nodes that cannot run; `validate.raise_problems` reports them.
+
+    pure: it will be traced whole, and perhaps differentiated. pad: give Unique and Where static shapes.
+    """
     with without_gc():
-        reader = Reader(graph, _structured, lambda function: Subroutine(function, store))
+        differentiated = pure or graph._has_gradients
+        reader = Reader(graph, _structured, lambda function: Subroutine(function, store), differentiated)
         program = _structured(reader.main(feeds, fetches, targets))
         prune(program)
+        if pad:
+            pad_dynamic_shapes(program, after_host_ops=pure)
+        if (precision or store.precision) == "bfloat16":
+            use_bfloat16(program)
+        if graph._has_gradients:
+            expand_gradients(program)
         order_effects(program)
         analyse(program, known_feeds)
         return program

@@ -8,4 +8,5 @@ import jax
 
 def matmul_precision(precision: str | None = None) -> contextlib.AbstractContextManager[Any]:
     """Full float32 on every device, unless the caller or JAX's own setting asks for less."""
-    return jax.default_matmul_precision(precision or jax.config.jax_default_matmul_precision or "highest")
+    chosen = precision or getattr(jax.config, "jax_default_matmul_precision")  # noqa: B009 (it is untyped)
+    return jax.default_matmul_precision(chosen or "highest")

@@ -66,7 +66,7 @@ class CellKind(NamedTuple):
 
 
 def _is_container(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.size > 0 and isinstance(value.flat[0], Variant | Resource)
+    return value.dtype.kind == "O" and value.size > 0 and isinstance(value.flat[0], Variant | Resource)
 
 
 class Packer:
@@ -78,7 +78,7 @@ class Packer:
 
     def pack(self, value: Any, arrays: list[Any], known: bool = False) -> Layout:
         if isinstance(value, np.ndarray | jax.Array):
-            if value.dtype.kind == "O" and _is_container(value):
+            if isinstance(value, np.ndarray) and _is_container(value):
                 return _Boxes(value.shape, tuple(self.pack(item, arrays) for item in value.flat))
             if known or value.dtype.kind == "O" or (self.keep_known and isinstance(value, np.ndarray)):
                 return Known(to_host(value), copy=not self.keep_known)

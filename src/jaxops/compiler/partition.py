@@ -40,7 +40,7 @@ def _host_nodes(nodes: Sequence[Node], demoted: Collection[Node], lists_on_host:
     for node in nodes:
         if node.host or node in demoted or (lists_on_host and _uses_lists(node)):
             host.add(node)
-        elif node.call and node.call.numpy_capable and not node.constant:
+        elif node.call and node.call.numpy_capable and not (node.constant or node.tapes):
             # Small work on what the host made stays there, where a new shape costs no compilation.
             uses_cell = any(port.role in (Role.READ, Role.WRITE) for port in node.call.inputs)
             sources = [other for other, _ in node.inputs if not (other.constant or _floats(other))]

@@ -63,7 +63,7 @@ class CompiledStage:
     def __init__(self, part: Part, store: Store, lists_on_host: bool, among_others: bool) -> None:
         self.part, self.store, self._lists_on_host = part, store, lists_on_host
         self.fallback: Plan | None = None
-        in_numpy = all(node.call and node.call.numpy_capable for node in part.nodes)
+        in_numpy = all(node.call and node.call.numpy_capable and not node.tapes for node in part.nodes)
         self.is_trivial = in_numpy and all(n.constant or (n.call and n.call.kernel.light) for n in part.nodes)
         self._is_slight = (
             in_numpy

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxops import limits
 from jaxops.compiler import ir
+from jaxops.compiler.custom_gradients import GradientRules, library_gradients
 from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.validate import NO_KERNEL, UNKNOWN_OP
 from jaxops.errors import (
@@ -51,11 +52,13 @@ class Reader:
         graph: Graph,
         finish: Callable[[Program], Program],
         wrap: Callable[[Program], Callable[..., Any]],
+        differentiated: bool,
     ) -> None:
+        self._rules = GradientRules(graph, self.function, self._main_tensor) if differentiated else None
         self._graph, self._finish, self._wrap = graph, finish, wrap
         self._calls: list[str] = []
         self._count = 0
-        self._gradients = {pair.function_name: pair.gradient_func for pair in graph._def.library.gradient}
+        self._gradients = library_gradients(graph)
 
     def main(self, feeds: Sequence[Output], fetches: Sequence[Output], targets: Sequence[Op]) -> Program:
         args = [ir.argument(feed.op.name, feed.dtype if feed.op._spec else None) for feed in feeds]
@@ -81,7 +84,14 @@ class Reader:
         program.effects = [node_named(target.name) for target in targets]
         while unlinked:
             _link(*unlinked.pop(), node_named, tensor_named)
+        if self._rules:
+            self._rules.attach(nodes, {})
         return program
+
+    def _main_tensor(self, name: str) -> Ref:
+        """A copy of a constant or a handle of the main graph."""
+        op = self._graph.tensor(name).op
+        return self._node(op.name, op.op_type, lambda spec: op._attrs, op.node_def), 0
 
     def function(self, called: FunctionName, scope: str, all_effects: bool = True) -> Program:
         """A fresh copy of a function for one call site, with its nodes' names under `scope`.
@@ -162,6 +172,8 @@ class Reader:
         results = [ref for port in signature.outputs for ref in tensors_named(function.ret[port.name])]
         effects = [node_named(name) for _, name in sorted(function.control_ret.items())]
         effects += [node for node in nodes.values() if node.effectful and all_effects]
+        if self._rules:
+            self._rules.attach(nodes, {name: ports[0] for name, ports in args.items() if ports})
         return Program([*itertools.chain(*args.values())], results, list(dict.fromkeys(effects)))
 
     def _port(self, node: Node, name: str) -> list[Ref]:
@@ -237,6 +249,8 @@ class Reader:
             return tuple(self._callables(node, item) for item in value)
         if not value.name:
             return None
+        if node.op == opdefs.JAX_CALL and value.name in self._graph._callables:
+            return self._graph._callables[value.name]
         program = self.function(value, f"{node.name}/{value.name}")
         node.bodies = [*node.bodies, program]
         return self._wrap(program)

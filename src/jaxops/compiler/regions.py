@@ -62,7 +62,7 @@ def same_known(a: Any, b: Any) -> bool:
 
 def joined(a: Any, b: Any, what: str) -> Any:
     """The sample that stands for both of two samples of one structure."""
-    if jax.tree.structure(a) != jax.tree.structure(b):
+    if len({jax.tree.structure(a), jax.tree.structure(b)}) > 1:
         raise NeedsHost(f"{what} differ in structure")
 
     def join(x: Any, y: Any) -> Any:

@@ -107,7 +107,9 @@ class _Guards:
             keys = {node: key for node, key in keys.items() if len(key[1]) == depth}
             runs = list(_runs(program.nodes, keys))
             run_of = {node: index for index, run in enumerate(runs) for node in run}
-            used = [(ref, node) for node in program.nodes for ref in node.inputs]
+            used: list[tuple[Ref, Node | None]] = [
+                (ref, node) for node in program.nodes for ref in node.inputs
+            ]
             # A predicate is wanted by every later run that it guards, though no edge says so.
             used += [(self._current(ref), None) for guard in set(self.guard.values()) for ref, _ in guard]
             used += [(self._current(ref), None) for ref in self.predicate.values()]

@@ -117,7 +117,7 @@ def streams(loop: Node) -> tuple[list[Stream], list[Stream]]:
     tested = {producer for node in condition.nodes for producer, _ in node.inputs}
     reads, writes = [], []
     for node in body.nodes:
-        if node.op not in ("TensorListGetItem", "TensorListSetItem", "TensorListPushBack"):
+        if node.tapes or node.op not in ("TensorListGetItem", "TensorListSetItem", "TensorListPushBack"):
             continue
         handle, counter = ir.source(node.inputs[0]), variable.get(ir.source(node.inputs[1]))
         is_push = node.op == "TensorListPushBack"

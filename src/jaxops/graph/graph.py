@@ -1,5 +1,8 @@
 """A graph: a GraphDef with its nodes and functions indexed by name."""
 
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
 from jaxops.errors import InvalidArgumentError, NotFoundError
 from jaxops.formats.access import PathLike
 from jaxops.graph.op import Op
@@ -7,6 +10,14 @@ from jaxops.graph.output import Output
 from jaxops.schema import messages, opdefs
 from jaxops.schema.messages import Message
 from jaxops.schema.names import suggest
+
+
+class SavedGradient(NamedTuple):
+    """A `tf.custom_gradient` that a SavedModel kept."""
+
+    function: str
+    captures: list[tuple[str | None, str]]  # each a function's name, or None for the main graph, and a tensor
+    gives: list[bool]  # for each input of the node, whether the function has a result for it
 
 
 class Graph:
@@ -19,6 +30,9 @@ class Graph:
             twice = next(node.name for node in self._def.node if self._ops[node.name].node_def is not node)
             raise InvalidArgumentError(f"the graph has two nodes named {twice!r}")
         self._functions = {function.signature.name: function for function in self._def.library.function}
+        self._gradients: dict[str, SavedGradient] = {}  # by a node's `_gradient_op_type`
+        self._callables: dict[str, Callable[..., Any]] = {}  # what the `f` of a _JaxCall node names
+        self._has_gradients = any(node.op == opdefs.GRADIENTS for node in self._def.node)
 
     @property
     def operations(self) -> list[Op]:
@@ -41,7 +55,7 @@ class Graph:
         return Output(op, int(index or 0))
 
     def as_graph_def(self) -> Message:
-        """A copy of the GraphDef. Its class is private to jaxops; give TensorFlow its `SerializeToString()`."""
+        """A copy of the GraphDef. Its class is our own, so give TensorFlow its `SerializeToString()`."""
         copy = messages.GraphDef()
         copy.CopyFrom(self._def)
         return copy

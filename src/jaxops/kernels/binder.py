@@ -85,6 +85,7 @@ class Call:
     def __init__(self, kernel: Kernel, attrs: opdefs.Attrs, name: str | None = None) -> None:
         spec = opdefs.get(kernel.op)
         self.kernel, self.attrs, self.name, self.spec = kernel, attrs, name, spec
+        self.label = kernel.op  # what messages call the op
         self.input_dtypes = spec.input_dtypes(attrs)
         self.output_dtypes = spec.output_dtypes(attrs)
         self.inputs = [given for port, given in zip(spec.inputs, kernel.inputs) for _ in port.dtypes(attrs)]
@@ -96,7 +97,7 @@ class Call:
 
     def __call__(self, context: Context, inputs: Sequence[Any], fold: bool = False) -> list[Any]:
         """The node's flat outputs. With `fold`, they are known if no input is traced."""
-        context.node, context.op_type = self.name, self.kernel.op
+        context.node, context.op_type = self.name, self.label
         try:
             values = [self._unwrapped(index, value) for index, value in enumerate(inputs)]
             if self.kernel.forwards:
@@ -119,7 +120,7 @@ class Call:
             ]
             return self._typed(self._invoke(context, values, jnp))
         except Exception as error:
-            raise located(error, self.name, self.kernel.op)  # noqa: B904 (it sets the cause)
+            raise located(error, self.name, self.label)  # noqa: B904 (it sets the cause)
 
     def _unwrapped(self, index: int, value: Any) -> Any:
         role, kind = self.inputs[index]

@@ -17,6 +17,10 @@ class NeedsHost(UnimplementedError):
     """A node cannot be traced. A Session then runs it on the host; a pure function cannot."""
 
 
+class PaddingFailed(UnimplementedError):
+    """Shapes turned out not to suit the padding of a Unique or Where. A Session then plans without it."""
+
+
 class Failure(NamedTuple):
     """What an error code stands for."""
 
@@ -47,6 +51,7 @@ class Context:
     # Values that stand in for large or trainable constants, by node name.
     constants: dict[str, Any] = field(default_factory=dict)
     differentiable: bool = False
+    reversible: bool = False  # whether reverse mode is sure to follow
     max_iterations: int | None = None
     node: str | None = None
     op_type: str | None = None

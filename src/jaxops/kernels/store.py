@@ -40,6 +40,7 @@ class Store:
         self.py_funcs = dict(py_funcs or {})
         self.timeout = timeout  # seconds that an op may block
         self.precision = precision
+        self.placement: Any = None  # on a mesh, a compiler.sharding.Placement
         self.cells: dict[str, Cell] = {}
         self.resources: dict[str, Resource] = {}
         self.constants: dict[str, Any] = {}  # device copies of large constants, by node name

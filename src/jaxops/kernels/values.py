@@ -196,7 +196,7 @@ def to_device(value: Any) -> Any:
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind == "O":
         return value
     if value.size > 1 and 0 in value.strides:  # keep a broadcast out of the program's literals
-        core = value[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
+        core = np.asarray(value)[tuple(slice(None) if stride else slice(1) for stride in value.strides)]
         return jnp.broadcast_to(narrowed(np.array(core)), value.shape)
     return jnp.asarray(narrowed(np.asarray(value)))
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxops.errors import InvalidArgumentError
+from jaxops.compiler.sharding import MeshLike, Rules
+from jaxops.errors import InvalidArgumentError, NotFoundError
 from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.store import Store
 from jaxops.runtime import feeds
 from jaxops.runtime.function import Convention, Function, Options, Source
 from jaxops.runtime.model import Model, Signature
+from jaxops.runtime.objects import training_trace
 from jaxops.runtime.session import Session
 from jaxops.runtime.trainable import Pattern
 
@@ -21,32 +23,39 @@ def convert(
     inputs: Names | None = None,
     outputs: Names | None = None,
     targets: Names = (),
+    training: bool = False,
     trainable: Pattern | None = None,
     checks: bool = False,
     max_iterations: int | None = None,
     seed: int | None = None,
     precision: str | None = None,
+    mesh: MeshLike | None = None,
+    sharding: Rules | None = None,
 ) -> Function:
     """A pure function `f` with `outputs, state = f(f.state, ...)`.
 
     source: a signature, or a model with a default one, for keyword inputs and a dict of outputs; or a model,
         Session or Graph with `outputs`, for positional inputs and a list of outputs.
     inputs, outputs: tensors, by name or as objects. targets: nodes to run as well, such as a train op.
+    training: use a Keras model's training trace, with dropout on and batch statistics updated.
     trainable: a regular expression, or a predicate, for the names of the variables that become params. In a
         frozen graph it chooses among the constants.
     checks: record the first failed assertion or bounds check in `state.error`, for `f.check(state)`.
     max_iterations: bounds the loops whose length depends on data, which makes them differentiable.
     seed: makes the random ops that have no seed of their own repeatable.
-    precision: of float32 matrix products and convolutions, as in `jax.default_matmul_precision`.
+    precision: of float32 matrix products and convolutions, as in `jax.default_matmul_precision`. With
+        "bfloat16" they take and give that type on every device.
+    mesh: a `jax.sharding.Mesh`, or "data" for all devices. Inputs are split by batch over its axis `data`.
+    sharding: a dict from patterns of variables' names to PartitionSpecs, or "full" to shard every variable.
     """
     if max_iterations is not None and max_iterations < 0:
         raise InvalidArgumentError(f"max_iterations must not be negative, got {max_iterations}")
-    options = Options(trainable, checks, max_iterations, seed, precision)
-    return Function(*source_of(source, inputs, outputs, targets), options)
+    options = Options(trainable, checks, max_iterations, seed, precision, mesh, sharding)
+    return Function(*source_of(source, inputs, outputs, targets, training), options)
 
 
 def source_of(
-    given: Any, inputs: Names | None, outputs: Names | None, targets: Names
+    given: Any, inputs: Names | None, outputs: Names | None, targets: Names, training: bool = False
 ) -> tuple[Source, Convention]:
     if isinstance(given, Model) and inputs is None and outputs is None and given.signatures:
         given = given.default_signature()
@@ -55,7 +64,11 @@ def source_of(
             raise InvalidArgumentError(
                 "a signature has its own inputs and outputs; pass the model to choose others"
             )
-        return _of_signature(given, _listed(targets))
+        return _of_signature(given, _listed(targets), training)
+    if training:
+        raise InvalidArgumentError(
+            "training=True takes a SavedModel or one of its signatures, with no outputs="
+        )
     if not isinstance(given, Model | Session | Graph):
         raise TypeError(f"cannot convert a {type(given).__name__}; pass a signature, model, Session or Graph")
     if outputs is None and not _listed(targets):
@@ -77,8 +90,14 @@ def _listed(names: Names | None) -> list[Any]:
     return [names] if isinstance(names, str | Op | Output) else list(names or ())
 
 
-def _cut(given: Model | Session | Graph, inputs: list[Any], outputs: list[Any], targets: list[Any]) -> Source:
-    graph = given if isinstance(given, Graph) else given.graph
+def _cut(
+    given: Model | Session | Graph,
+    inputs: list[Any],
+    outputs: list[Any],
+    targets: list[Any],
+    graph: Graph | None = None,
+) -> Source:
+    graph = graph or (given if isinstance(given, Graph) else given.graph)
     session = given.session if isinstance(given, Model) else given
     nodes = [feeds.element(graph, target) for target in targets]
     return Source(
@@ -91,9 +110,28 @@ def _cut(given: Model | Session | Graph, inputs: list[Any], outputs: list[Any], 
     )
 
 
-def _of_signature(signature: Signature, targets: list[Any]) -> tuple[Source, Convention]:
+def _for_training(signature: Signature) -> tuple[Graph, Signature]:
+    model = signature.model
+    if trace := training_trace(model._files, model.graph, model._objects, signature._definition):
+        return trace[0], Signature(model, signature.name, trace[1])
+    # Keras 3 exports no training trace by itself, but a user can add one as an endpoint.
+    for name, other in model.signatures.items():
+        if (
+            "train" in name
+            and len(other.inputs) == len(signature.inputs)
+            and other.outputs.keys() == signature.outputs.keys()
+        ):
+            return model.graph, other
+    raise NotFoundError(
+        "the model was saved without a training trace; leave training out, or export it with "
+        "ExportArchive.add_endpoint('train', lambda x: model(x, training=True), input_signature)"
+    )
+
+
+def _of_signature(signature: Signature, targets: list[Any], training: bool) -> tuple[Source, Convention]:
+    graph, signature = _for_training(signature) if training else (signature.model.graph, signature)
     names = [name for spec in signature.inputs.values() for name in spec.names]
-    source = _cut(signature.model, names, signature._fetches, targets)
+    source = _cut(signature.model, names, signature._fetches, targets, graph)
 
     def bind(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
         given = signature._feeds(args, kwargs)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.errors import InvalidArgumentError, UnimplementedError
@@ -91,7 +92,11 @@ def apply(op: str, inputs: Sequence[Any], attrs: opdefs.Attrs) -> Any:
     # Inside a user's kernel, checks and state belong to the graph that is being evaluated.
     context = CURRENT.get() or Context(_STORE, _STORE.cells)
     with context.active(), matmul_precision():
-        if call.wide and not jax.config.jax_enable_x64 and not any(map(is_traced, jax.tree.leaves(values))):
+        if (
+            call.wide
+            and device_dtype(np.int64) != np.int64
+            and not any(map(is_traced, jax.tree.leaves(values)))
+        ):
             with exact_now(wide=True):
                 outputs = call(context, values)
             # A 64-bit JAX array would be cut to 32 bits by its next use.

@@ -15,8 +15,10 @@ from jaxops.compiler.ir import Program
 from jaxops.compiler.lower import lower
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.partition import owned_cells
+from jaxops.compiler.sharding import MeshLike, Placement, Rules
 from jaxops.errors import InvalidArgumentError
 from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context, Failure, NeedsHost
 from jaxops.kernels.store import Store
 from jaxops.kernels.values import Cell, dereferenced, narrowed, to_device, to_host
@@ -36,6 +38,8 @@ class Options:
     max_iterations: int | None = None
     seed: int | None = None
     precision: str | None = None
+    mesh: MeshLike | None = None
+    sharding: Rules | None = None
 
 
 class Source(NamedTuple):
@@ -64,6 +68,8 @@ class Function:
 
     def __init__(self, source: Source, convention: Convention, options: Options) -> None:
         self._source, self._convention, self._options = source, convention, options
+        self._precision = options.precision or source.store.precision
+        self._placement = Placement.of(options.mesh, options.sharding) or source.store.placement
         self._feeds = [Feed(output) for output in source.feeds]
         # Integers may come as NumPy arrays, and so be shapes. The call shows whether they do.
         self._program = self._lowered([_may_be_known(feed) for feed in self._feeds])
@@ -74,16 +80,21 @@ class Function:
             self.state = self._first_state()
         self.__name__ = "jaxops_function"
 
+    def _with(self, options: Options) -> "Function":
+        return type(self)(self._source, self._convention, options)
+
     def _lowered(self, known_feeds: Sequence[bool]) -> Program:
         graph, store, feeds, fetches, targets, _ = self._source
-        program = lower(graph, store, feeds, fetches, targets, known_feeds, pure=True)
+        program = lower(
+            graph, store, feeds, fetches, targets, known_feeds, pure=True, precision=self._precision
+        )
         validate.raise_problems(program)
         validate.require_traceable(program)
         return program
 
     def _first_state(self) -> State:
         store, options = self._source.store, self._options
-        variables, rng = {}, {}
+        variables, rng = dict[str, Any](), dict[str, Any]()
         with store.lock:
             for name, spec in self._specs.items():
                 if spec.role == "rng" and spec.initial and options.seed is not None:
@@ -91,23 +102,46 @@ class Function:
                 else:
                     content = store.cell(spec).content
                 if content is not None:
-                    (rng if spec.role == "rng" else variables)[name] = _copied(content, name)
+                    (rng if spec.role == "rng" else variables)[name] = self._copied(content, name)
         params, self._tuned = choose_params(
             self._program, variables, self._source.trainable, options.trainable
         )
         return State(
             params={name: variables.pop(name) for name in params}
-            | {name: _copied(value, name) for name, value in self._tuned.items()},
+            | {name: self._copied(value, name) for name, value in self._tuned.items()},
             buffers=variables,
             rng=rng,
-            constants={n: _copied(value, n) for n, value in self._constants.items() if n not in self._tuned},
+            constants={
+                n: self._copied(value, n) for n, value in self._constants.items() if n not in self._tuned
+            },
             error=jnp.zeros((), np.int32) if options.checks else None,
         )
+
+    def _copied(self, content: Any, name: str) -> Any:
+        """A Session donates its buffers, so the state has its own."""
+
+        def copy(leaf: Any) -> Any:
+            if self._placement:
+                return jax.tree.map(_own, self._place(name, leaf))
+            array = np.array(to_host(leaf))
+            return (
+                array if array.dtype.kind == "O" else jnp.asarray(narrowed(array, f"the variable {name!r}"))
+            )
+
+        return jax.tree.map(copy, content)
+
+    def _place(self, name: str, value: Any) -> Any:
+        if self._placement is None:
+            return value
+        is_rng = name in self._specs and self._specs[name].role == "rng"
+        return self._placement.everywhere(value) if is_rng else self._placement.variable(name, value)
 
     def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
         if not isinstance(state, State):
             raise TypeError(f"the first argument is the state, such as f.state, not a {type(state).__name__}")
         inputs = [_checked(feed, x) for feed, x in zip(self._feeds, self._convention.bind(args, kwargs))]
+        if self._placement:
+            inputs = [self._placement.batch(x) if _is_data(x) else x for x in inputs]
         cells = {name: Cell(name, spec.dtype, spec.shape) for name, spec in self._specs.items()}
         for name, cell in cells.items():
             cell.content = self._content(state, name)
@@ -126,7 +160,7 @@ class Function:
             max_iterations=options.max_iterations,
         )
         try:
-            with context.active(), matmul_precision(options.precision):
+            with context.active(), matmul_precision(self._precision):
                 results = evaluate(self._program, inputs)
         except NeedsHost:
             self._lowered([isinstance(value, np.ndarray) for value in inputs])  # it may have more to say
@@ -136,15 +170,17 @@ class Function:
         for name, cell in cells.items():
             if cell in written:
                 group = "params" if name in state.params else "buffers"
-                groups["rng" if self._specs[name].role == "rng" else group][name] = to_device(cell.content)
+                groups["rng" if self._specs[name].role == "rng" else group][name] = self._place(
+                    name, to_device(cell.content)
+                )
         error = jnp.asarray(code.content) if options.checks else state.error
         return self._convention.pack(outputs), state.replace(**groups, error=error)
 
     def _content(self, state: State, name: str) -> Any:
         if name in self.state.rng:
             return state.rng.get(name, self.state.rng[name])
-        first = self.state.params.get(name, self.state.buffers.get(name))
-        value = state.params.get(name, state.buffers.get(name))
+        first: Any = self.state.params.get(name, self.state.buffers.get(name))
+        value: Any = state.params.get(name, state.buffers.get(name))
         if value is None and first is not None:
             raise InvalidArgumentError(
                 f"the state has no variable {name!r}; start from this function's .state"
@@ -175,14 +211,15 @@ def _may_be_known(feed: Feed) -> bool:
     return feed.dtype is not None and feed.dtype.is_numeric and not feed.dtype.is_inexact
 
 
-def _copied(content: Any, name: str) -> Any:
-    """A Session donates its buffers, so the state has its own."""
+def _is_data(value: Any) -> bool:
+    """Small integers from NumPy may be shapes, and stay known."""
+    if isinstance(value, np.ndarray):
+        return value.dtype.kind in "fc" or (value.dtype.kind != "O" and value.size > SMALL)
+    return isinstance(value, jax.Array)
 
-    def copy(leaf: Any) -> Any:
-        array = np.array(to_host(leaf))
-        return array if array.dtype.kind == "O" else jnp.asarray(narrowed(array, f"the variable {name!r}"))
 
-    return jax.tree.map(copy, content)
+def _own(array: Any) -> Any:
+    return jnp.copy(array) if isinstance(array, jax.Array) else array
 
 
 def _checked(feed: Feed, value: Any) -> Any:

@@ -1,13 +1,13 @@
 """Makes a model's files into a running model: restores its variables and runs its initialisers."""
 
 import contextlib
-import os
 import re
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxops.compiler.sharding import MeshLike, Rules
 from jaxops.errors import InvalidArgumentError, NotFoundError, OpError
 from jaxops.formats.access import PathLike
 from jaxops.formats.checkpoints import open_checkpoint
@@ -17,21 +17,17 @@ from jaxops.formats.stored import Checkpoint
 from jaxops.graph import Graph
 from jaxops.kernels import Store
 from jaxops.runtime.model import Model
-from jaxops.runtime.session import Session
+from jaxops.runtime.session import Session, folders
 from jaxops.runtime.variables import (
     checkpoint_objects,
     find_saver,
     graph_variables,
     node_name,
-    trainable_cells,
+    object_variables,
 )
 from jaxops.schema.tensors import compatible, format_shape
 
 Folders = PathLike | Iterable[PathLike]
-
-
-def _listed(folders: Folders) -> list[PathLike]:
-    return [folders] if isinstance(folders, str | bytes | os.PathLike) else list(folders)
 
 
 def _source(name: str, checkpoint: Checkpoint, keys: Mapping[str, str]) -> tuple[str, Slice | None] | None:
@@ -93,6 +89,9 @@ def load(
     allow_write: Folders = (),
     seed: int | None = None,
     py_funcs: Mapping[str, Callable[..., Any]] | None = None,
+    precision: str | None = None,
+    mesh: MeshLike | None = None,
+    sharding: Rules | None = None,
 ) -> Model:
     """Load a SavedModel, a MetaGraph or a graph: restored, initialised and ready to run.
 
@@ -100,8 +99,7 @@ def load(
     tags: which graph of a SavedModel. By default its only one, or else the one tagged `serve`.
     checkpoint: a prefix, .index file or folder to restore from, in place of the model's own.
     allow_read, allow_write: folders that the graph's ops may use, besides reading the model's own.
-    seed: makes unseeded random ops repeatable.
-    py_funcs: the callables of PyFunc nodes, by token.
+    seed, py_funcs, precision, mesh, sharding: as for a `Session`.
     """
     files = read_model(path, tags, checkpoint)
     with contextlib.ExitStack() as on_failure:
@@ -109,10 +107,13 @@ def load(
         graph = Graph(files.graph_def)
         session = Session(
             graph,
-            allow_read=[*files.folders, *_listed(allow_read)],
-            allow_write=_listed(allow_write),
+            allow_read=[*files.folders, *folders(allow_read)],
+            allow_write=folders(allow_write),
             seed=seed,
             py_funcs=py_funcs,
+            precision=precision,
+            mesh=mesh,
+            sharding=sharding,
         )
         on_failure.callback(session.close)
         weakref.finalize(session, files.location.close)  # a session may outlive its model, and read assets
@@ -132,6 +133,6 @@ def load(
             )
         if files.initializers:
             _initialize(files, session, assets)
-        model = Model(files, graph, session, saver, trainable_cells(files, graph, stored))
+        model = Model(files, graph, session, saver, object_variables(files, graph, stored))
         on_failure.pop_all()
     return model

@@ -9,8 +9,9 @@ from jaxops.formats.access import PathLike
 from jaxops.formats.model_files import ModelFiles
 from jaxops.formats.signatures import tensor_spec
 from jaxops.graph import Graph
+from jaxops.runtime.objects import object_tensors, saved_gradients
 from jaxops.runtime.session import Session
-from jaxops.runtime.variables import Saver, node_name
+from jaxops.runtime.variables import Saver, node_name, trainable_cells
 from jaxops.schema.messages import Message
 from jaxops.schema.names import suggest
 from jaxops.schema.tensors import tensor_from_proto
@@ -30,7 +31,7 @@ class Signature:
         self.model, self.name = model, name
         self.inputs = {key: tensor_spec(info) for key, info in sorted(definition.inputs.items())}
         self.outputs = {key: tensor_spec(info) for key, info in sorted(definition.outputs.items())}
-        self._defaults = definition.defaults
+        self._definition, self._defaults = definition, definition.defaults
         self._fetches = [name for spec in self.outputs.values() for name in spec.names]
 
     def _feeds(self, only: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -92,10 +93,12 @@ class Model:
         graph: Graph,
         session: Session,
         saver: Saver | None,
-        trainable_variables: frozenset[str] | None,
+        variables: dict[int, str],
     ) -> None:
         self._files, self._saver = files, saver
-        self.graph, self.session, self.trainable_variables = graph, session, trainable_variables
+        self.graph, self.session, self.trainable_variables = graph, session, trainable_cells(files, variables)
+        self._objects = object_tensors(files, variables)
+        graph._gradients = saved_gradients(files, self._objects)
         self.signatures: Mapping[str, Signature] = types.MappingProxyType(
             _Signatures({name: Signature(self, name, found) for name, found in files.signature_defs.items()})
         )

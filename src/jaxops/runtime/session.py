@@ -8,9 +8,11 @@ from jaxops.compiler import ir, validate
 from jaxops.compiler.explain import describe
 from jaxops.compiler.lower import lower, without_gc
 from jaxops.compiler.plan import Plan
+from jaxops.compiler.sharding import MeshLike, Placement, Rules
 from jaxops.errors import FailedPreconditionError
 from jaxops.formats.access import FileAccess, PathLike
 from jaxops.graph import Graph, Op, Output
+from jaxops.kernels.context import PaddingFailed
 from jaxops.kernels.store import Store
 from jaxops.runtime import feeds
 from jaxops.schema.dtypes import DType
@@ -48,7 +50,8 @@ class Session:
     seed: makes the random ops that have no seed of their own repeatable.
     py_funcs: the callables of the graph's PyFunc nodes, by token or by node name.
     timeout: the seconds after which an op that blocks raises DeadlineExceededError.
-    precision: of float32 matrix products and convolutions, as in `jax.default_matmul_precision`.
+    precision: of float32 matrix products and convolutions, as in `jaxops.convert`.
+    mesh, sharding: split feeds by batch, and variables by name, over several devices, as in `jaxops.convert`.
     """
 
     def __init__(
@@ -61,6 +64,8 @@ class Session:
         py_funcs: Mapping[str, Callable[..., Any]] | None = None,
         timeout: float | None = None,
         precision: str | None = None,
+        mesh: MeshLike | None = None,
+        sharding: Rules | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"a Session takes a Graph, as from jaxops.load_graph, not {type(graph).__name__}")
@@ -68,6 +73,7 @@ class Session:
         confined = allow_read is not None or allow_write is not None
         files = FileAccess(folders(allow_read), folders(allow_write)) if confined else FileAccess()
         self._store = Store(files, seed, py_funcs, timeout, precision)
+        self._store.placement = Placement.of(mesh, sharding)
         self._plans: collections.OrderedDict[Any, _Prepared] = collections.OrderedDict()
 
     def run(self, fetches: Any, feed_dict: Mapping[Any, Any] | None = None) -> Any:
@@ -76,8 +82,14 @@ class Session:
         The result is the same nest, with a NumPy value for each tensor and None for each node.
         """
         feed_dict = feed_dict or {}
-        prepared = self._prepare(tuple(_leaves(fetches)), tuple(feed_dict))
-        results = prepared.plan.run([feed.checked(x) for feed, x in zip(prepared.feeds, feed_dict.values())])
+        key = tuple(_leaves(fetches)), tuple(feed_dict)
+        prepared = self._prepare(*key)
+        inputs = [feed.checked(x) for feed, x in zip(prepared.feeds, feed_dict.values())]
+        try:
+            results = prepared.plan.run(inputs)
+        except PaddingFailed:
+            prepared = self._plans[key] = self._planned(*key, pad=False)
+            results = prepared.plan.run(inputs)
         with self._store.lock:
             values = [place and feeds.fetched(results[place[0]], place[1]) for place in prepared.results]
         return _like(fetches, iter(values))
@@ -115,12 +127,12 @@ class Session:
                 self._plans.popitem(last=False)
         return prepared
 
-    def _planned(self, fetches: tuple[Any, ...], fed: tuple[Any, ...]) -> _Prepared:
+    def _planned(self, fetches: tuple[Any, ...], fed: tuple[Any, ...], pad: bool = True) -> _Prepared:
         inputs = feeds.distinct(self.graph, fed)
         wanted = [feeds.element(self.graph, fetch) for fetch in fetches]
         outputs = {item: None for item in wanted if isinstance(item, Output)}
         program = lower(
-            self.graph, self._store, inputs, [*outputs], [op for op in wanted if isinstance(op, Op)]
+            self.graph, self._store, inputs, [*outputs], [op for op in wanted if isinstance(op, Op)], pad=pad
         )
         validate.raise_problems(program)
         places = {

@@ -103,7 +103,7 @@ def _restored_nodes(graph_def: Message, call: Message) -> dict[str, str]:
     passed = {arg.name: node_name(tensor) for arg, tensor in zip(function.signature.input_arg, call.input)}
     body = {node.name: node for node in function.node_def}
     keys_of = functools.cache(lambda read: _strings(body.get(node_name(body[read].input[1]))))
-    restored = {}
+    restored: dict[str, str] = {}
     for node in function.node_def:
         if node.op == "AssignVariableOp" and len(node.input) > 1 and node.input[0] in passed:
             tensor, seen = node.input[1], set()
@@ -137,20 +137,27 @@ def _frozen_by_keras(objects: Message) -> set[int]:
     return lists["variables"] - lists["trainable_variables"] if len(lists) == 2 else set()
 
 
-def trainable_cells(files: ModelFiles, graph: Graph, checkpoint: Checkpoint | None) -> frozenset[str] | None:
+def object_variables(files: ModelFiles, graph: Graph, checkpoint: Checkpoint | None) -> dict[int, str]:
+    """The node of each variable in a TensorFlow 2 SavedModel's object graph, by the object's number."""
+    objects, restore = files.meta_graph.object_graph_def.nodes, files.meta_graph.saver_def.restore_op_name
+    if not (objects and restore and checkpoint):
+        return {}
+    # Variables' names need not be unique, so go from object to key, and from key to node.
+    restored = _restored_nodes(files.graph_def, graph.operation(node_name(restore)).node_def)
+    return {
+        number: restored[attribute.checkpoint_key]
+        for number, (described, stored) in enumerate(zip(objects, checkpoint_objects(checkpoint)))
+        for attribute in stored.attributes
+        if described.HasField("variable") and attribute.checkpoint_key in restored
+    }
+
+
+def trainable_cells(files: ModelFiles, numbered: dict[int, str]) -> frozenset[str] | None:
     """The names of the cells of the trainable variables, or None if the files do not say."""
     variables, objects = graph_variables(files.graph_def), files.meta_graph.object_graph_def.nodes
-    restore = files.meta_graph.saver_def.restore_op_name
-    if objects and restore and checkpoint and (saved := checkpoint_objects(checkpoint)):
-        # Variables' names need not be unique, so go from object to key, and from key to node.
-        restored = _restored_nodes(files.graph_def, graph.operation(node_name(restore)).node_def)
+    if numbered:
         frozen = _frozen_by_keras(objects)
-        nodes = [
-            restored.get(attribute.checkpoint_key, "")
-            for number, (described, stored) in enumerate(zip(objects, saved))
-            if described.variable.trainable and number not in frozen
-            for attribute in stored.attributes
-        ]
+        nodes = [node for n, node in numbered.items() if objects[n].variable.trainable and n not in frozen]
     elif {"variables", "trainable_variables"} & set(files.meta_graph.collection_def):
         nodes = [node_name(found.variable_name) for found in files.variable_defs("trainable_variables")]
     else:

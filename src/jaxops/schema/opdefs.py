@@ -14,6 +14,10 @@ from jaxops.schema.names import suggest
 
 Attrs = Mapping[str, Any]
 
+# The two ops of our own. Only jaxops can run a graph that has them.
+JAX_CALL = "_JaxCall"  # `f` names a Python function
+GRADIENTS = "_JaxGradients"
+
 _LONGEST_PORT = 2**20  # a count in a damaged file must not size a list
 
 
@@ -149,14 +153,27 @@ def port_spans(ports: Iterable[Port], attrs: Attrs) -> list[int | slice]:
 @functools.cache
 def _protos() -> dict[str, Message]:
     data = resources.files(__package__).joinpath("data/ops.binpb").read_bytes()
-    return {op.name: op for op in messages.OpList.FromString(data).op}
+    own = [
+        _list_op(JAX_CALL, {"input": "Tin"}, {"name": "f", "type": "func"}),
+        _list_op(GRADIENTS, {"ys": "Ty", "grad_ys": "Ty", "xs": "Tx"}),
+    ]
+    return {op.name: op for op in [*messages.OpList.FromString(data).op, *own]}
+
+
+def _list_op(name: str, inputs: dict[str, str], *attrs: dict[str, str]) -> Message:
+    return messages.OpDef(
+        name=name,
+        input_arg=[{"name": port, "type_list_attr": attr} for port, attr in inputs.items()],
+        output_arg=[{"name": "output", "type_list_attr": "Tout"}],
+        attr=[*({"name": attr, "type": "list(type)"} for attr in sorted({*inputs.values(), "Tout"})), *attrs],
+    )
 
 
 _specs: dict[str, OpSpec] = {}
 
 
 def names() -> list[str]:
-    return list(_protos())
+    return [name for name in _protos() if name not in (JAX_CALL, GRADIENTS)]
 
 
 def find(name: str) -> OpSpec | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxops import errors
 from jaxops.kernels import Array, Store, kernel, require
 from jaxops.kernels.values import to_device
-from jaxops.schema import tensors
+from jaxops.schema import opdefs, tensors
 from jaxops.schema.dtypes import DType
 
 # How TensorFlow reports a callable's exception.
@@ -42,6 +42,16 @@ def py_func(input: list[Any], *, token: str, Tout: tuple[DType, ...], node: str,
         results = [result]
     require(len(results) == len(Tout), f"the callable gave {len(results)} results, expected {len(Tout)}")
     return [tensors.to_array(value, dtype) for value, dtype in zip(results, Tout)]
+
+
+@kernel(opdefs.JAX_CALL)
+def jax_call(input: list[Any], *, f: Callable[..., list[Any]]) -> list[Any]:
+    return f(*input)
+
+
+@kernel(opdefs.GRADIENTS)
+def gradients(ys: list[Any], grad_ys: list[Any], xs: list[Any]) -> None:
+    raise errors.UnimplementedError("a gradient cannot be taken in irregular Switch and Merge control flow")
 
 
 @kernel("SymbolicGradient")
