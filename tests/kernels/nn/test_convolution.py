@@ -42,6 +42,9 @@ test_forward = table(
     row("Conv2D", input=x, filter=floats(2, 2, 3, 2), **SAME).fails(),
     row("Conv2D", input=x, filter=floats(8, 2, 4, 2), strides=ONES, padding="VALID").fails(),
     row("Conv3D", input=x3, filter=w3, **VOLUME).grad(),
+    row("Conv3D", input=x3, filter=w3, strides=[1] * 5, padding="SAME", dilations=[1, 2, 1, 3, 1]).like(
+        lambda x, w: tf.nn.convolution(x, w, padding="SAME", dilations=[2, 1, 3])
+    ),
     row("Conv", input=floats(2, 1, 4, 4, 4), filter=w, batch_dims=2, **SAME),
     row("Conv", input=x3, filter=w3, **VOLUME),
     row("Conv", input=x, filter=floats(2, 2, 2, 6), groups=2, **SAME).like(in_two_groups),
@@ -141,3 +144,16 @@ def test_depthwise_is_a_convolution_on_a_tpu_only():
     traced = jax.jit(lambda x, w: raw_ops.DepthwiseConv2dNative(input=x, filter=w, **SAME)).trace(x, w)
     programs = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "tpu")]
     assert ["stablehlo.convolution" in program for program in programs] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        row("DepthwiseConv2dNative", input=x, filter=w, **EXPLICIT).grad(),
+        row("Conv3D", input=x3, filter=w3, **VOLUME).grad(),
+    ],
+    ids=lambda case: case.op,
+)
+def test_the_path_for_accelerators(case, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *inputs, cpu, default: default(*inputs))
+    case.check()

@@ -1,4 +1,6 @@
+import jax
 import numpy as np
+import pytest
 import tensorflow as tf
 
 from oracle import floats, ints, row, table
@@ -32,6 +34,8 @@ FIRST = {"ksize": [1, 1, 3, 2], "strides": [1, 1, 2, 1], "padding": "SAME"}
 
 test_mean = table(
     row("AvgPool", value=x, **SAME).grad(),
+    # When a window is larger than the input, TensorFlow's gradient is not that of its own result.
+    row("AvgPool", value=x, **LARGE),
     row("AvgPool", value=floats(1, 7, 6, 2), **LARGE).grad(),
     row("AvgPool", value=x.astype(np.float16), ksize=[1, 5, 4, 1], strides=[1, 1, 1, 1], padding="VALID"),
     row("AvgPool", value=x, data_format="NCHW", **FIRST).like(channels_first(tf.nn.avg_pool2d)),
@@ -81,3 +85,18 @@ test_gradients_of_the_maximum = table(
         "MaxPoolGradGradWithArgmax", input=tied, grad=x, argmax=in_batch, include_batch_in_index=True, **SAME
     ).like(lambda x, grad, argmax: tf.gather(tf.reshape(grad, [-1]), argmax)),
 )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        row("AvgPool", value=x, **SAME).grad(),
+        row("MaxPool", input=tied, **SAME).grad(),
+        row("MaxPool", input=odd, **TRIPLES),
+        row("MaxPoolGrad", orig_input=tied, orig_output=y, grad=dy, **SAME).grad(),
+    ],
+    ids=lambda case: case.op,
+)
+def test_the_path_for_accelerators(case, monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *inputs, cpu, default: default(*inputs))
+    case.check()

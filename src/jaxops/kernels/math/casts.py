@@ -1,5 +1,7 @@
 """Conversions between element types, and between complex numbers and their parts."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -19,7 +21,7 @@ def float_to_integer(x: Array, dtype: np.dtype) -> Array:
     """As x86 converts: NaN and overflow give the least int32 or int64, and narrower types wrap that."""
     xp = namespace(x)
     x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
-    signed = np.dtype(np.int64 if dtype.itemsize == 8 else np.int32)
+    signed: Any = np.int64 if dtype.itemsize == 8 else np.int32
     least = np.iinfo(signed).min
     result = xp.where(x < -float(least), xp.maximum(x, least), least).astype(signed).astype(dtype)
     if dtype.kind == "u" and dtype.itemsize >= 4:

@@ -48,14 +48,22 @@ def ndtri(x: Array) -> Array:
     return jax.scipy.special.ndtri(x)
 
 
+def _zeta_slope(x: Array, q: Array) -> Array:
+    return -x * zeta(x + 1, q)
+
+
 @kernel("Zeta")
-@derivatives(None, lambda t, z, x, q: t * (-x * zeta(x + 1, q)))
+@derivatives(None, lambda t, z, x, q: t * _zeta_slope(x, q))
 def zeta(x: Array, q: Array) -> Array:
     return jnp.where(x < 1, np.nan, lax.zeta(*jnp.broadcast_arrays(x, q)))
 
 
+def _polygamma_slope(a: Array, x: Array) -> Array:
+    return polygamma(a + 1, x)
+
+
 @kernel("Polygamma")
-@derivatives(None, lambda t, z, a, x: t * polygamma(a + 1, x))
+@derivatives(None, lambda t, z, a, x: t * _polygamma_slope(a, x))
 def polygamma(a: Array, x: Array) -> Array:
     return lax.polygamma(*jnp.broadcast_arrays(a, x))
 

@@ -18,7 +18,7 @@ from jaxops.kernels.array.padding import mirror_pad
 from jaxops.kernels.image.interpolation import resize_bilinear
 from jaxops.kernels.math.numbers import is_integer, widened
 from jaxops.kernels.nn.depthwise import LARGEST_FILTER, depthwise_on_cpu
-from jaxops.kernels.nn.windows import Ints, Layout, Window, given_shape, require_shape, transposed
+from jaxops.kernels.nn.windows import UNROLLED, Ints, Layout, Window, given_shape, require_shape, transposed
 from jaxops.schema import opdefs
 
 
@@ -35,6 +35,17 @@ def _by_xla(window: Window, x: Array, filter: Array) -> Array:
     )
 
 
+def _by_planes(window: Window, x: Array, filter: Array) -> Array:
+    """A convolution of volumes as one of images, whose channels hold all the planes that the filter spans."""
+    deep = window.along(0, x.shape)
+    padded = deep.padded(x)
+    planes = jnp.concatenate([deep.tap(padded, number) for number in range(deep.volume)], -1)
+    flat = Window(*(field[1:] for field in astuple(window)))
+    weights = jnp.concatenate(jnp.unstack(filter), -2)
+    result = _by_xla(flat, planes.reshape(-1, *planes.shape[2:]), weights)
+    return result.reshape(window.output_shape(len(x), filter.shape[-1]))
+
+
 def convolve(window: Window, x: Array, filter: Array) -> Array:
     """Convolve a batch, channels last, with a filter of shape [*window, channels of a group, outputs]."""
     shape = window.output_shape(len(x), filter.shape[-1])
@@ -45,9 +56,13 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
         return window.padded(x) @ filter.reshape(filter.shape[-2:])  # on a CPU, two to three times as fast
     depthwise = grouped and filter.shape[-2] == 1 and x.ndim == 4
     if depthwise and window.volume <= LARGEST_FILTER and not is_integer(x):
-        on_cpu, elsewhere = functools.partial(depthwise_on_cpu, window), functools.partial(_by_xla, window)
-        return lax.platform_dependent(x, filter, cpu=on_cpu, default=elsewhere)
-    return _by_xla(window, x, filter)
+        on_cpu = depthwise_on_cpu
+    elif x.ndim == 5 and not grouped and len(filter) <= UNROLLED:
+        on_cpu = _by_planes
+    else:
+        return _by_xla(window, x, filter)
+    elsewhere = functools.partial(_by_xla, window)
+    return lax.platform_dependent(x, filter, cpu=functools.partial(on_cpu, window), default=elsewhere)
 
 
 def _transposed_for_integers(window: Window, channels: int, filter: Array, cotangent: Array) -> Array:

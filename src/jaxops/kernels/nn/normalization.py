@@ -151,10 +151,17 @@ def _sum_nearby_channels(x: Array, radius: int) -> Array:
     return lax.reduce_window(x, x.dtype.type(0), lax.add, (1, 1, 1, 2 * radius + 1), (1, 1, 1, 1), pads)
 
 
+def _inverse_power(norm: Array, beta: float) -> Array:
+    """The usual exponents need only square roots, which are much faster than a power."""
+    if beta == 0.75:
+        return lax.rsqrt(norm) * jnp.sqrt(lax.rsqrt(norm))
+    return lax.rsqrt(norm) if beta == 0.5 else norm**-beta
+
+
 @kernel("LRN")
 def lrn(input: Array, *, depth_radius: int, bias: float, alpha: float, beta: float) -> Array:
     x = widened(input)
-    return x * (bias + alpha * _sum_nearby_channels(x * x, depth_radius)) ** -beta
+    return x * _inverse_power(bias + alpha * _sum_nearby_channels(x * x, depth_radius), beta)
 
 
 @kernel("LRNGrad")
@@ -171,4 +178,6 @@ def lrn_grad(
     _require_same_shape(input_grads=input_grads, input_image=input_image, output_image=output_image)
     dy, x, y = map(widened, (input_grads, input_image, output_image))
     norm = bias + alpha * _sum_nearby_channels(x * x, depth_radius)
-    return dy * norm**-beta - 2 * alpha * beta * x * _sum_nearby_channels(dy * y / norm, depth_radius)
+    return dy * _inverse_power(norm, beta) - 2 * alpha * beta * x * _sum_nearby_channels(
+        dy * y / norm, depth_radius
+    )

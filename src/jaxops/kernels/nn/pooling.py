@@ -64,7 +64,11 @@ def _reduced(window: Window, combine: Callable[..., Array], identity: Any, x: Ar
         return jnp.full(shape, identity, x.dtype)
     by_xla = functools.partial(_by_xla, window, combine, identity)
     if window.volume > UNROLLED:
-        return by_xla(x)
+        if max(window.sizes) == window.volume:
+            return by_xla(x)
+        for axis in range(len(window.sizes)):  # the cost is then the sum of the sizes, not their product
+            x = _reduced(window.along(axis, x.shape), combine, identity, x)
+        return x
 
     def shifted(x: Array) -> Array:  # up to four times as fast
         padded = window.padded(x, identity)

@@ -126,6 +126,15 @@ class Window:
     def volume(self) -> int:
         return math.prod(self.sizes)
 
+    def along(self, axis: int, shape: Ints) -> "Window":
+        """This window's part along one spatial axis, over a tensor of this shape."""
+
+        def only(values: Sequence[Any], neutral: Any) -> Any:
+            return tuple(value if each == axis else neutral for each, value in enumerate(values))
+
+        sizes, strides, dilations = (only(values, 1) for values in (self.sizes, self.strides, self.dilations))
+        return Window.over(shape, sizes, strides, only(self.pads, (0, 0)), dilations)
+
     def padded(self, x: Array, filler: Any = 0) -> Array:
         if not any(map(any, self.pads)):
             return x
