@@ -11,10 +11,9 @@ from jaxops.kernels import Array, kernel, require
 from jaxops.kernels.array.arguments import require_rank, require_same_shape
 from jaxops.kernels.math.numbers import widened
 
-# Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia, in halves.
-_PALETTE = np.float32(
-    [[int(half) / 2 for half in f"{rgb}2"] for rgb in ["220", "002", "200", "020", "101", "110", "100", "001", "022", "202"]]
-)
+# Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia: RGBA in halves.
+_HALVES = ("2202", "0022", "2002", "0202", "1012", "1102", "1002", "0012", "0222", "2022")
+_PALETTE = np.array([[int(half) / 2 for half in color] for color in _HALVES], np.float32)
 
 
 def _channels(images: Array, least_rank: int) -> Array:
@@ -29,7 +28,7 @@ def _ratio(part: Array, whole: Array) -> Array:
 
 @jax.jit
 def _hue_and_range(rgb: Array) -> tuple[Array, Array, Array]:
-    """Hue in sixths of a turn, chroma and value. At a tie the greatest is the first channel, the least the last."""
+    """Hue in sixths of a turn, chroma and value. Of equal channels, the first counts as the greater."""
     r, g, b = rgb
     red, green = (r >= g) & (r >= b), g >= b
     value = jnp.where(red, r, jnp.where(green, g, b))
@@ -48,8 +47,12 @@ def _rgb(hue: Array, chroma: Array, value: Array) -> Array:
 
 @kernel("RGBToHSV")
 def rgb_to_hsv(images: Array) -> Array:
-    hue, chroma, value = _hue_and_range(_channels(images, 1))
-    return jnp.stack([hue / 6, _ratio(chroma, value), value], -1)
+    rgb = _channels(images, 1)
+    hue, _, value = _hue_and_range(rgb)
+    # TensorFlow's saturation has no gradient for a channel that is not positive, nor its hue if none is.
+    _, chroma, greatest = _hue_and_range(jnp.where(rgb > 0, rgb, lax.stop_gradient(rgb)))
+    hue = jnp.where(value > 0, hue, lax.stop_gradient(hue))
+    return jnp.stack([hue / 6, _ratio(chroma, greatest), value], -1)
 
 
 @kernel("HSVToRGB")

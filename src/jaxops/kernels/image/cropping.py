@@ -27,7 +27,7 @@ def pixels(images: Array, batch: Array, rows: Array, columns: Array) -> Array:
 def _positions(start: Array, end: Array, size: int, count: int) -> Array:
     """Sample points along one side of each box.
 
-    A box that ends at 1 falls in or out of the image by the last bit, so each step rounds as TensorFlow's does.
+    A box that ends at 1 falls in or out of the image by the last bit, so each step rounds as in TensorFlow.
     """
     if count == 1:
         return 0.5 * (start + end) * (size - 1)

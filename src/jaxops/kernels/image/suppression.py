@@ -46,7 +46,7 @@ def _decayed(scores: Array, iou: Array, sigma: Array) -> Array:
 def _select_on_host(
     clashes: Callable[[np.ndarray, np.ndarray], np.ndarray], scores: np.ndarray, count: int, floor: Any
 ) -> np.ndarray:
-    """Greedy selection. `clashes(earlier, later)` tells for each pair whether the first suppresses the second."""
+    """Greedy selection. `clashes(earlier, later)` tells for each pair if the first suppresses the other."""
     candidates = np.flatnonzero(scores > floor)
     candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
     kept: list[int] = []

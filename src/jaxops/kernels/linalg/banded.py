@@ -18,7 +18,8 @@ from jaxops.kernels.linalg.solvers import broadcast_batches
 def _substitute(rows: Array, rhs: Array, reverse: bool) -> Array:
     """Solve a triangular system, first row first or last row first.
 
-    rows[i, ..., k] multiplies the unknown that was found k steps before unknown i; rhs is [size, ..., columns].
+    rows[i, ..., k] multiplies the unknown that was found k steps before unknown i.
+    rhs has shape [size, ..., columns].
     """
 
     def solve_row(recent: Array, equation: Any) -> tuple[Array, Array]:

@@ -13,7 +13,7 @@ from jaxops.kernels.linalg.spectral import pseudo_inverse, svd
 
 
 def _trace_with(a: Array, scale: Array, singular: Callable[[Array], Array], change: Array) -> Array:
-    """The trace of `scale * inverse(a) @ change`. Near a singular matrix, `singular(a)` is the first factor."""
+    """The trace of `scale * inverse(a) @ change`. If need be, `singular(a)` gives the first factor."""
     inverse = jnp.linalg.inv(a)
     condition = jnp.linalg.matrix_norm(a) * jnp.linalg.matrix_norm(inverse)
     regular = (condition * a.shape[-1] * jnp.finfo(a.dtype).eps < 1).all()

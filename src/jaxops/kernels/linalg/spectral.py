@@ -1,4 +1,4 @@
-"""Eigenvalues and singular values. The sign or phase of each vector is arbitrary, and may not be TensorFlow's."""
+"""Eigenvalues and singular values. A vector's sign or phase is arbitrary, and may not be TensorFlow's."""
 
 import functools
 from typing import Any
@@ -49,7 +49,7 @@ def self_adjoint_eig(input: Array, *, compute_v: bool) -> tuple[Array, Array]:
 @kernel("SelfAdjointEig", "BatchSelfAdjointEig")
 def packed_self_adjoint_eig(input: Array) -> Array:
     values, vectors = self_adjoint_eig(input, compute_v=True)
-    return jnp.concatenate([values[..., None, :], vectors.mT], -2)
+    return jnp.concatenate([values[..., None, :], vectors], -2)
 
 
 @jax.custom_jvp

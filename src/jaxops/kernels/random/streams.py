@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxops.errors import UnimplementedError
+from jaxops.errors import NotFoundError, UnimplementedError
 from jaxops.kernels import Array, Cell, CellSpec, Offset, Static, is_known, kernel, namespace, require
 from jaxops.kernels.array.arguments import scalar
 from jaxops.kernels.random.philox import block, skipped, words_of
@@ -64,7 +64,7 @@ def _is_narrow(value: Array) -> bool:
 
 
 def from_seed(seed: Array) -> Array:
-    """A stateless op's stream. The seed is scrambled, so that either half of it may be the one that varies."""
+    """A stateless op's stream. The seed is scrambled, so that either half may be the one that varies."""
     require(seed.shape == (2,), f"seed must have shape [2], not {list(seed.shape)}")
     xp, zero = namespace(seed), np.uint32(0)
     a, b, c, d = block(xp.concatenate([_words(seed, signed=True), _SCRAMBLING_KEY]), zero)
@@ -108,6 +108,8 @@ def get_alg() -> int:
 
 def from_variable(resource: Cell, samples: Any, start: int = 0) -> Array:
     """The stream in a generator's variable, which moves on by a number of samples."""
+    message = f"the generator's variable {resource.name!r} is not initialised; run its initialiser"
+    require(resource.content is not None, message, NotFoundError)
     state = resource.value
     is_int64 = state.dtype.kind == "i" and (resource.dtype is None or resource.dtype.numpy == np.int64)
     require(is_int64, f"a generator's state must be int64, not {resource.dtype or state.dtype}")
@@ -133,6 +135,6 @@ def from_variable(resource: Cell, samples: Any, start: int = 0) -> Array:
 def read_and_skip(resource: Cell, alg: Static, delta: Offset) -> Array:
     require_philox(alg)
     require(delta.ndim == 0, f"delta must be a scalar, not of shape {list(delta.shape)}")
-    before = resource.value
+    before = resource.content
     from_variable(resource, delta)
     return before[:3]

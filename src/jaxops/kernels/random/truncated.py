@@ -104,7 +104,7 @@ def parameterized(shape: Static, *parameters: Array, dtype: DType, cell: Cell) -
 
 @jax.custom_jvp
 def _reparameterized(sample: Array, parameters: list[Array]) -> Array:
-    """The sample, which moves with the parameters so as to keep its quantile."""
+    """The sample, which moves with the bounds so as to keep its quantile."""
     return sample
 
 
@@ -119,8 +119,8 @@ def _reparameterized_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     quantile = jnp.clip((cdf_z - cdf_low) / (cdf_high - cdf_low), info.tiny, 1 - info.eps)
     by_high = jnp.exp((z * z - high * high) / 2 + jnp.log(quantile))
     by_low = jnp.exp((z * z - low * low) / 2 + jnp.log1p(-quantile))
-    by_stddev = z - jnp.nan_to_num(low) * by_low - jnp.nan_to_num(high) * by_high
-    slopes = (1 - by_low - by_high, by_stddev, by_low, by_high)
+    # TensorFlow's slopes for the mean and the deviation are those of a normal value with no bounds.
+    slopes = (jnp.ones_like(z), z, by_low, by_high)
     return sample, sum(slope.astype(sample.dtype) * change for slope, change in zip(slopes, tangents[1]))
 
 

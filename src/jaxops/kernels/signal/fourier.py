@@ -22,7 +22,7 @@ def _phases(rows: int, columns: int, period: int) -> Array:
 
 
 def _dft(x: Array) -> Array:
-    """The last axis's transform as real matrix products, split by Cooley and Tukey's rule while it is long."""
+    """The last axis's transform as real matrix products, split by Cooley and Tukey's rule if it is long."""
     size = x.shape[-1]
     rows = max(factor for factor in range(1, math.isqrt(size) + 1) if size % factor == 0)
     if size <= 128 or rows == 1:
