@@ -93,7 +93,7 @@ test_gradients_of_the_maximum = table(
         row("AvgPool", value=x, **SAME).grad(),
         row("MaxPool", input=tied, **SAME).grad(),
         row("MaxPool", input=odd, **TRIPLES),
-        row("MaxPoolGrad", orig_input=tied, orig_output=y, grad=dy, **SAME).grad(),
+        row("MaxPoolGrad", orig_input=tied, orig_output=y, grad=dy, **SAME),
     ],
     ids=lambda case: case.op,
 )

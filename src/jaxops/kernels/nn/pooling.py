@@ -147,7 +147,7 @@ def _tangent(window: Window, tangent: Array, y: Array, x: Array) -> Array:
     def gathered(x: Array, tangent: Array) -> Array:  # on a CPU, over ten times as fast as XLA's own
         return picked(tangent, _argmax(window, x))
 
-    def by_xla(x: Array, tangent: Array) -> Array:
+    def by_xla(x: Array, tangent: Array) -> Array:  # in forward mode, a tie may go to a later element
         return jax.jvp(functools.partial(_by_xla, window, lax.max, -np.inf), (x,), (tangent,))[1]
 
     return lax.platform_dependent(x, tangent, cpu=gathered, default=by_xla)
