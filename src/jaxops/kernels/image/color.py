@@ -41,7 +41,9 @@ def _hue_and_range(rgb: Array) -> tuple[Array, Array, Array]:
 
 @jax.jit
 def _rgb(hue: Array, chroma: Array, value: Array) -> Array:
-    ramps = jnp.abs(hue[..., None] - np.float32([3, 2, 4])) * np.float32([1, -1, -1]) + np.float32([-1, 2, 2])
+    ramps = jnp.abs(hue[..., None] - np.array([3, 2, 4], np.float32)) * np.array(
+        [1, -1, -1], np.float32
+    ) + np.array([-1, 2, 2], np.float32)
     return (value - chroma)[..., None] + chroma[..., None] * jnp.clip(ramps, 0, 1)
 
 
@@ -115,6 +117,6 @@ def draw_bounding_boxes(images: Array, boxes: Array, colors: Array | None = None
         edge = (rows == top) | (rows == bottom) | (columns == left) | (columns == right)
         return jnp.where(inside & edge, color, canvas), None
 
-    corners = (boxes * (np.float32([height, width] * 2) - 1)).astype(np.int32).transpose(1, 2, 0)
+    corners = (boxes * (np.array([height, width] * 2, np.float32) - 1)).astype(np.int32).transpose(1, 2, 0)
     inks = colors[np.arange(len(corners)) % len(colors), :depth].astype(images.dtype)
     return lax.scan(draw, images, (corners[..., None, None, None], inks))[0]

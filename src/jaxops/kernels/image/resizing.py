@@ -29,6 +29,7 @@ from jaxops.kernels.image.interpolation import (
     resize_bilinear,
     source_positions,
 )
+from jaxops.kernels.values import device_dtype
 
 # For each new pixel, the old pixels that it mixes and their weights, as [new size, taps].
 Taps = tuple[Array, Array]
@@ -59,11 +60,11 @@ def _normalized(weights: Array, xp: NumPyLike) -> Array:
     return weights / xp.where(abs(total) >= _NO_WEIGHT, total, np.inf)
 
 
-def _transposed(resize: Callable[[Array, np.ndarray], Array], grads: Array, original: Shaped) -> Array:
+def _transposed(resize: Callable[..., Array], grads: Array, original: Shaped) -> Array:
     require_rank(grads, "grads", 4, 4)
     require_rank(original, "original_image", 4, 4)
     shape = (len(grads), *original.shape[1:3], grads.shape[3])
-    dtype = np.float64 if original.dtype == np.float64 and jax.config.jax_enable_x64 else np.float32
+    dtype = device_dtype(np.float64 if original.dtype == np.float64 else np.float32)
     if not (grads.size and math.prod(shape)):
         return jnp.zeros(shape, dtype)
     linear = functools.partial(resize, size=np.array(grads.shape[1:3]))

@@ -69,7 +69,9 @@ def _select_softly_on_host(
     extents: np.ndarray, scores: np.ndarray, count: int, floor: Any, sigma: Any
 ) -> tuple[np.ndarray, np.ndarray]:
     left = np.flatnonzero(scores > floor)
-    scores, kept, kept_scores = scores[left], [], []
+    scores = scores[left]
+    kept: list[int] = []
+    kept_scores: list[float] = []
     while len(left) and len(kept_scores) < count:
         best = np.argmax(scores)
         kept.append(left[best])

@@ -20,6 +20,7 @@ from jaxops.kernels.linalg.matrices import (
     safe_reciprocal,
     square,
 )
+from jaxops.kernels.values import device_dtype
 
 _UNCONVERGED = "the eigenvalues did not converge; the input may hold NaN or infinity"
 
@@ -100,7 +101,7 @@ def _tall_svd(a: Array, full: bool, vectors: bool) -> tuple[Array, ...]:
     finite = jnp.isfinite(a).all((-2, -1), keepdims=True)
     a = jnp.where(finite, a, 0)  # LAPACK may never return from an infinity
     # With x64 on, the TPU compiler rejects JAX's own.
-    wide = jax.config.jax_enable_x64 and a.size
+    wide = device_dtype(np.float64) == np.float64 and a.size
     s, *rest = lax.platform_dependent(a, tpu=portable, default=native) if wide else native(a)
     return jnp.where(finite[..., 0], s, np.nan), *(jnp.where(finite, x, np.nan) for x in rest)
 

@@ -208,7 +208,7 @@ def fixed_unigram_sampler(
 
     chances = jnp.asarray(weights / np.cumsum(weights)[-1])
     return _sample(
-        pick, 2, lambda ids: chances[ids], true_classes, num_sampled, unique, np.count_nonzero(weights)
+        pick, 2, lambda ids: chances[ids], true_classes, num_sampled, unique, int(np.count_nonzero(weights))
     )
 
 

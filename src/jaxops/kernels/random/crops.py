@@ -115,7 +115,7 @@ def _distorted_box(
         (extent >= 0) & (extent == image_size[:2]), "image_size{at} = {} is not in [0, 2**31)", image_size[:2]
     )
     scale = jnp.tile(extent, 2).astype(np.float32)
-    boxes = bounding_boxes.reshape(-1, 4) if bounding_boxes.size else np.float32([[0, 0, 1, 1]])
+    boxes = bounding_boxes.reshape(-1, 4) if bounding_boxes.size else np.array([[0, 0, 1, 1]], np.float32)
     objects = (boxes * scale).astype(np.int32)
     corners = _find_crop(
         stream, extent, objects, lax.stop_gradient(coverage), aspect_ratio_range, area_range, max_attempts

@@ -72,18 +72,23 @@ def truncated_normal(stream: Array, shape: Shape, dtype: np.dtype) -> Array:
     size, lanes = math.prod(shape), per_block(dtype)
     groups = jnp.arange(-(-size // lanes), dtype=np.uint32)
 
-    def attempt(number: Array, state: Any) -> Any:
-        filled, *kept = state
-        words = block(stream, groups, lanes * BLOCKS_PER_SAMPLE // 4, number)
-        for value in normal_in(words, np.arange(lanes)[:, None], dtype):
-            fits = jnp.abs(value) < 2
-            kept = [jnp.where(filled == slot, value, old) for slot, old in enumerate(kept)]
-            filled += fits
-        return filled >= lanes, (filled, *kept)
+    slots = np.arange(lanes)[:, None]
 
-    zero = jnp.zeros((), device_dtype(np.promote_types(dtype, np.float32)))
-    _, *kept = philox.until_accepted(attempt, jnp.zeros(groups.shape, bool), (np.int32(0), *[zero] * lanes))
-    return jnp.stack(kept, -1).reshape(-1)[:size].reshape(shape).astype(device_dtype(dtype))
+    def draw(number: Array) -> Array:
+        return normal_in(block(stream, groups, lanes * BLOCKS_PER_SAMPLE // 4, number), slots, dtype)
+
+    def keep(number: Array, filled: Array, kept: Array, values: Array) -> Any:
+        for value in values:
+            kept = jnp.where(filled == slots, value, kept)
+            filled += jnp.abs(value) < 2
+        # Handed to the next step, a draw is computed once; used in this one, it is fused into each reader.
+        values = lax.cond((filled < lanes).any(), draw, lambda _: values, number)
+        return number + 1, filled, kept, values
+
+    blank = jnp.full((lanes, len(groups)), np.inf, device_dtype(np.promote_types(dtype, np.float32)))
+    start = (np.uint32(0), jnp.zeros(len(groups), np.int32), blank, blank)
+    kept = lax.while_loop(lambda state: (state[1] < lanes).any(), lambda state: keep(*state), start)[2]
+    return kept.T.reshape(-1)[:size].reshape(shape).astype(device_dtype(dtype))
 
 
 @_compiled

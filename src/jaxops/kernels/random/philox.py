@@ -17,8 +17,8 @@ from jaxops.kernels.values import device_dtype
 
 Block = Sequence[Array]
 
-_MULTIPLIERS = np.uint32([0xD2511F53, 0xCD9E8D57])
-_KEY_STEPS = np.uint32([0x9E3779B9, 0xBB67AE85])
+_MULTIPLIERS = np.array([0xD2511F53, 0xCD9E8D57], np.uint32)
+_KEY_STEPS = np.array([0x9E3779B9, 0xBB67AE85], np.uint32)
 _ROUNDS = 10
 # Up to this many blocks, the rounds stay a loop: it compiles sooner and is not fused into its readers.
 _FEW_BLOCKS = 256

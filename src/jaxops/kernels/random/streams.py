@@ -17,7 +17,7 @@ from jaxops.schema.opdefs import Attrs
 
 PHILOX, THREEFRY, AUTO_SELECT = 1, 2, 3
 BLOCKS_PER_SAMPLE = 256  # what TensorFlow sets aside for each output, used or not
-_SCRAMBLING_KEY = np.uint32([0x3EC8F720, 0x02461E29])
+_SCRAMBLING_KEY = np.array([0x3EC8F720, 0x02461E29], np.uint32)
 
 
 def first_stream(seed: int, seed2: int, user_seed: int | None = None, name: str = "") -> np.ndarray:
