@@ -4,8 +4,20 @@ import os
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
 
+import pytest
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(params=[1, 2], ids=["v1", "v2"])
+def control_flow(request):
+    """TensorFlow builds its first or its second kind of branches and loops."""
+    import tensorflow as tf
+
+    (tf.compat.v1.disable_control_flow_v2 if request.param == 1 else tf.compat.v1.enable_control_flow_v2)()
+    yield request.param
+    tf.compat.v1.enable_control_flow_v2()

@@ -11,6 +11,7 @@ Each row runs eagerly, under `jit` and through a Session. `agree` compares whole
 """
 
 import dataclasses
+import itertools
 import zlib
 
 import jax
@@ -27,6 +28,7 @@ from jaxops.schema.inference import infer_attrs
 from jaxops.schema.signatures import python_name
 
 tf1 = tf.compat.v1
+_function_numbers = itertools.count()
 bfloat16 = ml_dtypes.bfloat16
 TOLERANCES = {"float16": 1e-2, "bfloat16": 4e-2, "float64": 1e-9, "complex128": 1e-9}
 
@@ -249,3 +251,45 @@ def table(*rows):
         row.check()
 
     return test
+
+
+def built(build):
+    """The jaxops graph of TensorFlow code, and the names of what that returns."""
+    with tf.Graph().as_default() as graph:
+        found = build()
+    return imported(graph), _names(found)
+
+
+def agree_traced(build, *values, tolerance=None, **options):
+    """`build` maps placeholders to a tensor. It must compile whole and have TensorFlow's value and gradients."""
+    with tf.Graph().as_default() as graph:
+        inputs = [tf1.placeholder(value.dtype, value.shape) for value in values]
+        output = build(*inputs)
+        sources = [index for index, value in enumerate(values) if value.dtype.kind == "f"]
+        gradients = [tf.convert_to_tensor(g) for g in tf.gradients(output, [inputs[i] for i in sources])]
+    with tf_session(graph) as session:
+        wanted = session.run([output, *gradients], dict(zip(inputs, values)))
+    f = jaxops.convert(imported(graph), inputs=_names(inputs), outputs=[output.name], **options)
+
+    def total(*args):
+        (result,), _ = f(f.state, *args)
+        return result.sum(), result
+
+    found, result = jax.jit(jax.grad(total, sources, has_aux=True))(*values)
+    for got, want in zip([result, *found], wanted, strict=True):
+        assert_same(got, want, tolerance, narrowed=True)
+    return f
+
+
+def defun(*types, **options):
+    """TensorFlow 1's function decorator, for lambdas too."""
+    from tensorflow.python.framework import function
+
+    return function.Defun(*types, func_name=f"function_{next(_function_numbers)}", **options)
+
+
+def stages(session, fetches, feeds):
+    """`host` or `device` for each stage that computes something."""
+    plan = session.explain(fetches, feeds)
+    print(plan)
+    return [line.split(":")[0] for line in plan.splitlines() if line.startswith(("host", "device"))]

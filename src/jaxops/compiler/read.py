@@ -276,7 +276,8 @@ def _link(
     try:
         for text in node_def.input:
             if text.startswith("^"):
-                node.control.append(node_named(text[1:]))
+                # A placeholder does nothing, so there is nothing to wait for.
+                node.control += [other for other in [node_named(text[1:])] if other.op != "Placeholder"]
             else:
                 node.inputs.append(tensor_named(text))
     except OpError as error:

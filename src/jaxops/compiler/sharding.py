@@ -17,10 +17,10 @@ Rules = Mapping[str, PartitionSpec] | Literal["full"]
 
 
 class Placement:
-    """mesh: a Mesh, or "data" for all devices on one axis. Batches are split over its axis `data`, or its first.
+    """mesh: a Mesh, or "data" for all devices on one axis. Batches split over its axis `data`, or its first.
 
-    rules: regular expressions for variables' names, with the PartitionSpec of each; the first match counts, and
-        other variables are replicated. "full" splits each variable's largest axis that divides evenly.
+    rules: regular expressions for variables' names, with the PartitionSpec of each. The first match counts,
+        and other variables are replicated. "full" splits each variable's largest axis that divides evenly.
     """
 
     def __init__(self, mesh: MeshLike, rules: Rules | None = None) -> None:
@@ -108,6 +108,7 @@ class Placement:
         sharding = self.of_batch(shape)
         if parts > 1 and sharding is self.replicated:
             raise InvalidArgumentError(
-                f"a batch of {shape[0]} does not divide over {self._ways(self.batch_axis)} devices; pad or drop it"
+                f"a batch of {shape[0]} does not divide over {self._ways(self.batch_axis)} devices; "
+                "pad or drop it"
             )
         return jax.make_array_from_process_local_data(sharding, local, shape)

@@ -140,8 +140,8 @@ class Trainer:
         """Train until the batches end or `self.steps` reaches `steps`. The result is this call's losses.
 
         batches: an iterable, or a function from the step's number to its batch.
-        checkpoints: a folder to save in, after `every` steps and at the end. If it holds a checkpoint, training
-            resumes there, and skips as many batches of an iterable as that had seen.
+        checkpoints: a folder to save in, after `every` steps and at the end. If it holds a checkpoint,
+            training resumes there, and skips as many batches of an iterable as that had seen.
         """
         if every < 1 or (callable(batches) and steps is None):
             raise InvalidArgumentError("`every` must be positive, and a function of batches needs `steps`")
