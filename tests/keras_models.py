@@ -24,8 +24,9 @@ def cnn(keras):
 
 def lstm(keras):
     x = keras.Input((5,), dtype="int32", name="x")
-    tokens = ints(BATCH, 5, low=1) * (np.arange(5) <= ints(BATCH, 1, high=5))
-    return x, keras.layers.LSTM(4)(keras.layers.Embedding(10, 3, mask_zero=True)(x)), tokens
+    # No token repeats, since Keras 3's Adam squares the gradients of repeats before it sums them.
+    tokens = np.arange(1, 41, dtype=np.int32).reshape(BATCH, 5) * (np.arange(5) <= ints(BATCH, 1, high=5))
+    return x, keras.layers.LSTM(4)(keras.layers.Embedding(41, 3, mask_zero=True)(x)), tokens
 
 
 def transformer(keras):

@@ -261,7 +261,7 @@ def built(build):
 
 
 def agree_traced(build, *values, tolerance=None, **options):
-    """`build` maps placeholders to a tensor. It must compile whole and have TensorFlow's value and gradients."""
+    """`build` maps placeholders to a tensor, which must compile whole and have TensorFlow's gradients."""
     with tf.Graph().as_default() as graph:
         inputs = [tf1.placeholder(value.dtype, value.shape) for value in values]
         output = build(*inputs)

@@ -136,5 +136,5 @@ def test_a_huge_tensor_is_refused_before_it_is_allocated():
 
 def test_importing_loads_no_heavy_library():
     heavy = "{'tensorflow', 'optax', 'typer', 'rich', 'PIL', 'fsspec', 'scipy'}"
-    code = f"import sys, jax; before = set(sys.modules); import jaxops; print({heavy} & sys.modules.keys() - before)"
+    code = f"import sys, jax; old = {{*sys.modules}}; import jaxops; print({heavy} & {{*sys.modules}} - old)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

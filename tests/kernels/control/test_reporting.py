@@ -50,5 +50,5 @@ def test_py_func_runs_the_callable_supplied(op):
     assert session.run(names, {"x:0": [[1.0]]}) == [0.5, b"s!"]
     with pytest.raises(jaxops.errors.InvalidArgumentError, match="LinAlgError"):
         session.run(names, {"x:0": [[0.0]]})
-    with pytest.raises(jaxops.errors.NotFoundError, match="py_funcs={'mine'"):
+    with pytest.raises(jaxops.errors.NotFoundError, match=r"py_funcs=.'mine'"):
         jaxops.Session(graph).run(names, {"x:0": 1.0})

@@ -1,53 +1,64 @@
 """The other variants: optionals, maps and encoded composite tensors."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxops.kernels import Array, Static, Variant, check, kernel, require
+from jaxops.kernels import Array, Resource, Static, Variant, check, kernel, require
+from jaxops.kernels.context import NeedsHost
 from jaxops.kernels.control.tensor_list import shape_of, stacked, static, sum_of, zero_of
-from jaxops.kernels.values import blank, widened
+from jaxops.kernels.values import blank, device_dtype, widened
 from jaxops.schema.dtypes import DType
 from jaxops.schema.tensors import PartialShape, compatible, format_shape
+
+
+def _form(part: Any) -> Any:
+    if not hasattr(part, "dtype") or isinstance(part, Variant | Resource):
+        return getattr(part, "dtype", None)
+    return part.shape, part.dtype.name.replace("64", "32")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Optional(Variant):
-    """After a branch, whether it has a value is run-time data, and its components may be filler."""
+    """After a compiled branch it has room for what each side may have put in it, by shapes and types.
 
-    components: tuple[Any, ...] | None = None
+    The branches of a gradient share their optionals, each for tensors of its own.
+    """
+
+    forms: dict[str, tuple[Any, ...]] = dataclasses.field(default_factory=dict)
     present: Array = dataclasses.field(default_factory=lambda: np.asarray(False))
 
     @classmethod
     def of(cls, components: Any) -> "Optional":
-        return cls(tuple(components), np.asarray(True))
+        return cls({repr([*map(_form, components)]): tuple(components)}, np.asarray(True))
+
+    def _mapped(self, function: Callable[[Any], Any]) -> "Optional":
+        return Optional({key: tuple(map(function, parts)) for key, parts in self.forms.items()}, self.present)
 
     def zeros_like(self) -> "Optional":
-        return Optional(self.components and tuple(map(zero_of, self.components)), self.present)
+        return self._mapped(zero_of)
 
     def __add__(self, other: Any) -> "Optional":
         require(isinstance(other, Optional), f"cannot add an optional and a {type(other).__name__}")
         check(self.present == other.present, "cannot add an optional that has a value to one that has none")
-        if self.components is None or other.components is None:
-            return self
-        require(len(self.components) == len(other.components), "the optionals differ in their components")
-        return Optional(tuple(map(sum_of, self.components, other.components)), self.present)
+        shared = self.forms.keys() & other.forms.keys()
+        require(shared or not (self.forms and other.forms), "the optionals differ in their components")
+        sums = {key: tuple(map(sum_of, self.forms[key], other.forms[key])) for key in shared}
+        return Optional(self.forms | other.forms | sums, self.present)
 
     def carried(self) -> "Optional":
-        parts = self.components and tuple(
-            x.carried() if isinstance(x, Variant) else x for x in self.components
-        )
-        return Optional(parts, self.present)
+        return self._mapped(lambda part: part.carried() if isinstance(part, Variant) else part)
 
     def widened(self, like: Any) -> "Optional":
-        if getattr(like, "components", None) is None:
-            return self
-        if self.components is None:
-            return Optional(blank(like.components), self.present)
-        return Optional(tuple(map(widened, self.components, like.components)), self.present)
+        wide = {
+            key: tuple(map(widened, self.forms[key], parts)) if key in self.forms else blank(parts)
+            for key, parts in getattr(like, "forms", {}).items()
+        }
+        return Optional(self.forms | wide, self.present)
 
 
 kernel("OptionalNone", light=True)(lambda: Optional())
@@ -64,21 +75,25 @@ def get_value(
     optional: Optional, *, output_types: tuple[np.dtype, ...], output_shapes: tuple[PartialShape, ...]
 ) -> list[Any]:
     check(optional.present, "the optional has no value")
-    parts = optional.components
-    require(parts is not None, "the optional has no value")
-    assert parts is not None
-    _require_types(parts, output_types)
-    for part, shape in zip(parts, output_shapes):
-        found = shape_of(part)
-        require(compatible(shape, found), f"it holds shape {list(found)}, not {format_shape(shape)}")
-    return list(parts)
+    require(optional.forms, "the optional has no value")
+    fitting = [
+        parts
+        for parts in optional.forms.values()
+        if _has_types(parts, output_types) and all(map(compatible, output_shapes, map(shape_of, parts)))
+    ]
+    require(
+        fitting, f"its value does not have the shapes {', '.join(map(format_shape, output_shapes))} and types"
+    )
+    if len(fitting) > 1:
+        raise NeedsHost("the shape of an optional's value depends on a branch")
+    return list(fitting[0])
 
 
-def _require_types(parts: tuple[Any, ...], types: tuple[np.dtype, ...]) -> None:
-    require(len(parts) == len(types), f"it has {len(parts)} components, not {len(types)}")
-    for part, dtype in zip(parts, types):
-        found = np.dtype(object) if isinstance(part, Variant) else getattr(part, "dtype", dtype)
-        require(found in (dtype, jax.dtypes.canonicalize_dtype(dtype)), f"it holds {found}, not {dtype}")
+def _has_types(parts: tuple[Any, ...], types: tuple[np.dtype, ...]) -> bool:
+    found = [np.dtype(object) if isinstance(part, Variant | Resource) else part.dtype for part in parts]
+    return len(found) == len(types) and all(
+        x == y or (y.kind != "O" and x == device_dtype(y)) for x, y in zip(found, types)
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -96,7 +111,7 @@ def encode_composite(components: list[Any], *, metadata: bytes) -> Composite:
 # The metadata is a Python type's description, which TensorFlow also leaves to Python to compare.
 @kernel("CompositeTensorVariantToComponents", light=True, ignores=["metadata"])
 def decode_composite(encoded: Composite, *, Tcomponents: tuple[np.dtype, ...]) -> list[Any]:
-    _require_types(encoded.components, Tcomponents)
+    require(_has_types(encoded.components, Tcomponents), f"its components are not of the types {Tcomponents}")
     return list(encoded.components)
 
 
