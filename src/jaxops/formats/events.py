@@ -30,7 +30,7 @@ def read_events(path: PathLike, files: FileAccess = UNCONFINED) -> Iterator[Mess
 
 
 class EventWriter:
-    """A new event file in a folder. Events wait until there are more than `max_queue`, or for `flush_seconds`."""
+    """A new event file in a folder. Events wait until they outnumber `max_queue` or it is time to flush."""
 
     def __init__(
         self,

@@ -25,7 +25,9 @@ FEATURES, FEATURE_LISTS = 1, 2  # the field numbers of the two maps; a SequenceE
 
 _KINDS = {"O": ("bytes_list", 1), "f": ("float_list", 2), "i": ("int64_list", 3)}
 _MARKER = os.urandom(12)
-_FEW = 6  # below this many messages, joining them does not pay
+_FEW = 12  # below this many messages, joining them does not pay
+
+_Split = tuple[np.ndarray, np.ndarray]  # values, and where each row of them starts, then the end
 
 
 class Column(NamedTuple):
@@ -99,22 +101,38 @@ def steps_of(feature_list: bytes | None) -> list[bytes]:
         raise InvalidArgumentError("a feature list is malformed") from None
 
 
-def _varints(data: bytes, run_ends: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The integers in packed runs, and how many come before the end of each run."""
-    raw = np.frombuffer(data, np.uint8)
-    is_last = raw < 0x80
+def _numbers(raw: np.ndarray, run_ends: np.ndarray, dtype: np.dtype) -> _Split | None:
+    """The numbers in packed runs of bytes, and how many come before the end of each run."""
+    if dtype.kind == "f":
+        return None if (run_ends & 3).any() else (raw.view("<f4"), run_ends >> 2)
+    is_last = raw < 0x80  # of a varint
     if is_last.all():
         return raw.astype(np.int64), run_ends
-    ends = np.concatenate([[0], np.flatnonzero(is_last) + 1])
-    before, sizes = np.searchsorted(ends, run_ends), np.diff(ends)
+    ends = np.concatenate([[0], is_last.nonzero()[0] + 1])
+    before, sizes = ends.searchsorted(run_ends), ends[1:] - ends[:-1]
     if ends[-1] != len(raw) or (ends[before] != run_ends).any() or sizes.max() > 10:
         return None
     shifts = 7 * (np.arange(len(raw)) - ends[:-1].repeat(sizes))
     return np.bitwise_or.reduceat((raw & 0x7F).astype(np.int64) << shifts, ends[:-1]), before
 
 
-def _joined_values(features: list[Any], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray] | None:
-    """The values and lengths of Features that are all of this type and packed, else None."""
+def _short_numbers(features: list[Any], dtype: np.dtype) -> _Split | None:
+    """A short list of numbers is four bytes that follow from its size, then one run. NumPy reads those."""
+    sizes = np.fromiter(map(len, features), np.int64, len(features))
+    if sizes.min() < 4 or sizes.max() > 129:
+        return None
+    raw, bounds = np.frombuffer(b"".join(features), np.uint8), splits_of(sizes)
+    heads = bounds[:-1, None] + np.arange(4)
+    expected = _KINDS[dtype.kind][1] << 3 | 2 | sizes - 2 << 8 | 0x0A << 16 | sizes - 4 << 24
+    if (raw[heads].view("<u4")[:, 0] != expected).any():
+        return None
+    in_run = np.ones(len(raw), bool)
+    in_run[heads] = False
+    return _numbers(raw[in_run], splits_of(sizes - 4), dtype)
+
+
+def _joined_values(features: list[Any], dtype: np.dtype) -> _Split | None:
+    """The values of Features that are all of this type and packed, else None."""
     parser, marker = _feature_view(_KINDS[dtype.kind][1])
     try:
         parsed = parser.FromString(marker.join(features))
@@ -126,23 +144,18 @@ def _joined_values(features: list[Any], dtype: np.dtype) -> tuple[np.ndarray, np
     if len(items) == 2 * count - 1 and items[1::2].count(_MARKER) == count - 1:
         items, splits = items[::2], np.arange(count + 1)
     else:
-        is_item = list(map(_MARKER.__ne__, items))
-        marks = np.flatnonzero(np.logical_not(is_item))
+        every = object_array(items)
+        is_mark = every == object_array([_MARKER])
+        marks = is_mark.nonzero()[0]
         if len(marks) != count - 1:
             return None
-        items = list(itertools.compress(items, is_item))
+        items = every[~is_mark]
         splits = np.concatenate([[0], marks - np.arange(count - 1), [len(items)]])
     if dtype.kind == "O":
-        return object_array(items), splits[1:] - splits[:-1]
-    data, run_ends = b"".join(items), splits_of(np.fromiter(map(len, items), np.int64, len(items)))
-    if dtype.kind == "f":
-        decoded = None if (run_ends & 3).any() else (np.frombuffer(data, "<f4"), run_ends >> 2)
-    else:
-        decoded = _varints(data, run_ends)
-    if decoded is None:
-        return None
-    splits = decoded[1][splits]
-    return decoded[0], splits[1:] - splits[:-1]
+        return items if isinstance(items, np.ndarray) else object_array(items), splits
+    run_ends = splits_of(np.fromiter(map(len, items), np.int64, len(items)))
+    decoded = _numbers(np.frombuffer(b"".join(items), np.uint8), run_ends, dtype)
+    return decoded and (decoded[0], decoded[1][splits])
 
 
 def _one_at_a_time(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
@@ -166,15 +179,17 @@ def _one_at_a_time(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
 
 def read_column(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
     """Decode Features as strings, float32 or int64. One that is None or has no list counts as absent."""
-    given = list(filter(None, features))
-    joined = _joined_values(given, dtype) if len(given) >= _FEW else None
-    if joined is None:
+    given, split = list(filter(None, features)), None
+    if len(given) >= _FEW:
+        split = (dtype.kind != "O" and _short_numbers(given, dtype)) or _joined_values(given, dtype)
+    if split is None:
         return _one_at_a_time(features, dtype)
+    values, counts = split[0], split[1][1:] - split[1][:-1]
     if len(given) == len(features):
-        return Column(*joined, np.ones(len(features), bool))
+        return Column(values, counts, np.ones(len(features), bool))
     present, lengths = (
         np.fromiter(map(bool, features), bool, len(features)),
         np.zeros(len(features), np.int64),
     )
-    lengths[present] = joined[1]
-    return Column(joined[0], lengths, present)
+    lengths[present] = counts
+    return Column(values, lengths, present)

@@ -12,7 +12,7 @@ from jaxops.schema import tensors
 def splits_of(lengths: Any) -> np.ndarray:
     """Where each row starts, then where the last ends."""
     splits = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, dtype=np.int64, out=splits[1:])
+    np.asarray(lengths).cumsum(dtype=np.int64, out=splits[1:])
     return splits
 
 

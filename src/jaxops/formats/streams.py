@@ -31,7 +31,7 @@ def inflated(pieces: Iterable[bytes], bits: int, name: str) -> Iterator[bytes]:
                 chunk = inflater.decompress(data, CHUNK)
             except zlib.error as error:
                 raise DataLossError(
-                    f"{name} cannot be decompressed after offset {offset} ({error}); check the compression type"
+                    f"{name} cannot be inflated after offset {offset} ({error}); check the compression type"
                 ) from None
             offset += len(chunk)
             data, full = inflater.unconsumed_tail, len(chunk) == CHUNK
@@ -91,7 +91,14 @@ class Reader:
 
 
 class LineReader(Reader):
-    """Lines without their ends. As in TensorFlow, every CR is dropped and a byte order mark is kept."""
+    """Lines without their ends, LF or CRLF. As in TensorFlow, a byte order mark stays in the first.
+
+    TextLineDataset also drops every other CR, as this class does. `VerbatimLineReader` keeps them.
+    """
+
+    @staticmethod
+    def _trimmed(line: bytes) -> bytes:
+        return line.replace(b"\r", b"")
 
     def __iter__(self) -> Iterator[bytes]:
         pending: list[bytes] = []
@@ -103,11 +110,19 @@ class LineReader(Reader):
             limits.check_tensor_size([len(pending), CHUNK])
             for line in lines:
                 self.offset += len(line) + 1
-                yield line.replace(b"\r", b"")
+                yield self._trimmed(line)
         last = b"".join(pending)
         self.offset += len(last)
-        if last := last.replace(b"\r", b""):
+        if last := self._trimmed(last):
             yield last
+
+
+class VerbatimLineReader(LineReader):
+    """Lines as vocabulary files and TextLineReader have them, in which a CR may be part of a word."""
+
+    @staticmethod
+    def _trimmed(line: bytes) -> bytes:
+        return line.removesuffix(b"\r")
 
 
 class FixedLengthReader(Reader):

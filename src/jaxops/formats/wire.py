@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from jaxops.schema.tensors import varint
+
 _Proto = descriptor_pb2.FieldDescriptorProto
 BYTES = _Proto.TYPE_BYTES
 
@@ -46,6 +48,11 @@ def view(*fields: Field) -> Any:
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("View"))
+
+
+def packed_strings(items: list[bytes]) -> bytes:
+    """Strings as a TensorProto's `tensor_content` holds them: all their lengths, then all their bytes."""
+    return b"".join([*(varint(len(item)) for item in items), *items])
 
 
 def delimited(number: int, payload: bytes) -> bytes:

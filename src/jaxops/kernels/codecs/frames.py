@@ -51,7 +51,7 @@ def _gif_frames(data: bytes) -> Iterator[_GifFrame]:
 
 
 def decode_gif(data: bytes, first_only: bool) -> np.ndarray:
-    """Unlike Pillow, TensorFlow paints each frame over the last, whatever its disposal, starting from black."""
+    """TensorFlow paints each frame over the last, whatever its disposal, starting from black."""
     from PIL import Image
 
     frames = list(_gif_frames(data))[: 1 if first_only else None]
@@ -76,11 +76,12 @@ def decode_webp(data: bytes, channels: int, first_only: bool) -> np.ndarray:
 
     image = WebPImageFile(io.BytesIO(data))
     mode = "RGBA" if image.is_animated else image.mode
-    require(channels in (0, len(mode)), f"the WebP image has {len(mode)} channels, not {channels}")
-    limits.check_tensor_size([image.n_frames, *image.size], 4)
-    return np.stack(
-        [frame.convert(mode) for frame in ([image] if first_only else ImageSequence.Iterator(image))]
+    require(
+        not channels or channels == len(mode) == len(image.mode), f"this WebP cannot give {channels} channels"
     )
+    limits.check_tensor_size([image.n_frames, *image.size], 4)
+    frames = [image] if first_only else ImageSequence.Iterator(image)
+    return np.stack([np.asarray(frame.convert(mode)) for frame in frames])
 
 
 def decode_bmp(data: bytes, channels: int) -> np.ndarray:

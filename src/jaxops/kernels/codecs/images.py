@@ -3,7 +3,6 @@
 import contextlib
 import struct
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +16,7 @@ from jaxops.schema.tensors import object_array
 
 _STARTS = {b"\xff\xd8\xff": "JPEG", png.MAGIC: "PNG", b"GIF8": "GIF", b"BM": "BMP"}
 _COMMON = ("JPEG", "PNG", "GIF", "WebP")
-_UINT8 = np.dtype(np.uint8)
-
-# It applies only where libjpeg pauses for more input, which it never does on a string.
-_NO_BEARING = ["acceptable_fraction"]
+_UINT8, _PLAIN = np.dtype(np.uint8), jpeg.Options()
 
 
 @contextlib.contextmanager
@@ -45,13 +41,13 @@ def _decoded(
     channels: int,
     dtype: np.dtype = _UINT8,
     animated: bool = True,
-    **jpeg_options: Any,
+    options: jpeg.Options = _PLAIN,
 ) -> np.ndarray:
     """Frames for a GIF or WebP if `animated`, else one image."""
     require(channels in (0, 1, 3, 4), f"channels = {channels} is none of 0, 1, 3 and 4")
     with _reading(data := one(contents, "contents"), accepted) as kind:
         if kind == "JPEG":
-            pixels = jpeg.decode(data, channels, **jpeg_options)
+            pixels = jpeg.decode(data, channels, options)
         elif kind == "PNG":
             pixels = png.decode(data, channels, wide=dtype != np.uint8)
         elif kind == "BMP":
@@ -102,7 +98,7 @@ def decode_webp(contents: Array, *, channels: int) -> Array:
     return _decoded(contents, ("WebP", "JPEG", "PNG"), channels)
 
 
-@kernel("DecodeJpeg", "DecodeAndCropJpeg", host=CODEC, ignores=_NO_BEARING)
+@kernel("DecodeJpeg", "DecodeAndCropJpeg", host=CODEC)
 def decode_jpeg(
     contents: Array,
     crop_window: Array = None,
@@ -111,25 +107,19 @@ def decode_jpeg(
     ratio: int,
     fancy_upscaling: bool,
     try_recover_truncated: bool,
+    acceptable_fraction: float,
     dct_method: str,
 ) -> Array:
     known = dct_method in ("", "INTEGER_FAST", "INTEGER_ACCURATE")
     require(known, f"dct_method = {dct_method!r} is none of '', INTEGER_FAST and INTEGER_ACCURATE")
-    accepted, accurate = _COMMON if crop_window is None else ("JPEG",), dct_method == "INTEGER_ACCURATE"
-    options = {
-        "ratio": ratio,
-        "fancy": fancy_upscaling,
-        "accurate": accurate,
-        "recover": try_recover_truncated,
-    }
-    pixels = _still(_decoded(contents, accepted, channels, _UINT8, True, **options))
-    if crop_window is None:
-        return pixels
-    require_same_shape(crop_window.shape, [4], "crop_window")
-    top, left, height, width = crop_window.tolist()
-    fits = 0 <= top < top + height <= pixels.shape[0] and 0 <= left < left + width <= pixels.shape[1]
-    require(fits, f"crop_window = {crop_window.tolist()} is not inside an image of {list(pixels.shape[:2])}")
-    return pixels[top : top + height, left : left + width]
+    accurate, window = dct_method == "INTEGER_ACCURATE", None
+    if crop_window is not None:
+        require_same_shape(crop_window.shape, [4], "crop_window")
+        window = crop_window.tolist()
+    options = jpeg.Options(
+        ratio, fancy_upscaling, accurate, try_recover_truncated, acceptable_fraction, window
+    )
+    return _still(_decoded(contents, ("JPEG",) if window else _COMMON, channels, options=options))
 
 
 @kernel("ExtractJpegShape", host=CODEC)

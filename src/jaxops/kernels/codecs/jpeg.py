@@ -2,7 +2,7 @@
 
 import io
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,15 @@ from jaxops.kernels import require
 
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
 _JFIF_END = 20  # where the segment that opens every file that we write ends
+
+
+class Options(NamedTuple):
+    ratio: int = 1
+    fancy: bool = True
+    accurate: bool = False
+    recover: bool = False
+    fraction: float = 1  # of the rows, the least that a file that is cut short must hold
+    window: list[int] | None = None  # top, left, height and width
 
 
 def header(data: bytes) -> Any:
@@ -36,11 +45,11 @@ def _smoothed(plane: np.ndarray, across: int, down: int) -> np.ndarray:
     small = plane[::down, ::across].astype(np.int16)
     if (across, down) == (1, 2):
         wide = _neighbours(small, 0)
-        return (wide + np.resize(np.int16([1, 2]), (len(wide), 1)) >> 2)[: len(plane)]
+        return (wide + np.resize(np.array([1, 2], np.int16), len(wide))[:, None] >> 2)[: len(plane)]
     if across != 2 or down > 2 or small.shape[1] <= 2:
         return plane
     wide = _neighbours(_neighbours(small, 0) if down == 2 else small, 1)
-    rounding = np.resize(np.int16([8, 7] if down == 2 else [1, 2]), wide.shape[1])
+    rounding = np.resize(np.array([8, 7] if down == 2 else [1, 2], np.int16), wide.shape[1])
     return (wide + rounding >> 2 * down)[: plane.shape[0], : plane.shape[1]]
 
 
@@ -52,50 +61,72 @@ def _rgb(luma: np.ndarray, blue: np.ndarray, red: np.ndarray) -> np.ndarray:
     return pixels
 
 
-def decode(
-    data: bytes,
-    channels: int = 0,
-    ratio: int = 1,
-    fancy: bool = True,
-    accurate: bool = False,
-    recover: bool = False,
-) -> np.ndarray:
+def _pixels(
+    data: bytes, mode: str, size: tuple[int, int], fast: bool, options: Options
+) -> tuple[np.ndarray, int]:
+    """The image, and how many of its rows the file holds."""
     from PIL import Image
 
-    require(channels in (0, 1, 3), f"a JPEG cannot be decoded to {channels} channels")
-    require(ratio in (1, 2, 4, 8), f"ratio = {ratio} is none of 1, 2, 4 and 8")
-    image = header(data)
-    size = (-(-image.width // ratio), -(-image.height // ratio))
-    limits.check_tensor_size(size, 16)
-    # Pillow has the accurate transform with smooth upsampling, or the fast one without. TensorFlow's
-    # default is the fast one with, so then the smoothing is done here.
-    fast = not (accurate and (fancy or len({layer[1:3] for layer in image.layer}) == 1))
+    whole = data + b"\xff\xd9" * options.recover  # given an end marker, libjpeg makes up the rest
+    attempts = []
+    for background in 0, 255:  # the rows that were decoded are those that come out the same
+        image = Image.new(mode, size, (background,) * Image.getmodebands(mode))
+        try:
+            image.frombytes(whole, "jpeg", mode, "", options.ratio, fast)
+            return np.atleast_3d(np.asarray(image)), size[1]
+        except ValueError as error:
+            if "not enough" not in str(error):
+                raise
+        attempts.append(np.atleast_3d(np.asarray(image)))
+    rows = int((attempts[0] == attempts[1]).all((1, 2)).sum())
+    require(
+        rows >= min(options.fraction, 1) * size[1], f"the JPEG is cut short after {rows} of {size[1]} rows"
+    )
+    return attempts[0], rows
 
-    def pixels(mode: str) -> np.ndarray:
-        whole = data + b"\xff\xd9" * recover  # with an end marker, libjpeg leaves the rest grey
-        decoded = Image.frombytes(mode, size, whole, "jpeg", mode, "", ratio, fast)
-        return np.atleast_3d(np.asarray(decoded))
 
-    if image.layers == 4:
-        require(channels != 1, "a CMYK JPEG cannot be decoded to 1 channel")
-        inks = pixels("CMYK").astype(np.uint16)
-        inks = inks if "adobe" in image.info else 255 - inks
-        return (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
-    if (channels or image.layers) == 1:
-        return pixels("L")
+def _sampling(image: Any, ratio: int) -> list[tuple[int, int]]:
+    """How many times each plane must be widened and heightened."""
     widest, tallest = (max(layer[axis] for layer in image.layer) for axis in (1, 2))
     factors = [(widest // layer[1], tallest // layer[2]) for layer in image.layer]
-    if ratio > 1:  # the transform itself then doubles a plane that is halved both ways
-        factors = [(x // 2, y // 2) if x % 2 == y % 2 == 0 else (x, y) for x, y in factors]
-    if (
-        not (fast and fancy)
-        or ratio == 8
-        or set(factors) == {(1, 1)}
-        or image.info.get("adobe_transform") == 0
-    ):
-        return pixels("RGB")
-    planes = pixels("YCbCr")
-    return _rgb(*(_smoothed(planes[..., at], *factor) for at, factor in enumerate(factors)))
+    # In a scaled image, the transform itself doubles a plane that is halved both ways.
+    return [(x // 2, y // 2) if ratio > 1 and x % 2 == y % 2 == 0 else (x, y) for x, y in factors]
+
+
+def decode(data: bytes, channels: int, options: Options) -> np.ndarray:
+    image, ratio = header(data), options.ratio
+    require(
+        channels in (0, 3) or (channels == 1 and image.layers < 4),
+        f"this JPEG cannot give {channels} channels",
+    )
+    require(ratio in (1, 2, 4, 8), f"ratio = {ratio} is none of 1, 2, 4 and 8")
+    size, factors = (-(-image.width // ratio), -(-image.height // ratio)), _sampling(image, ratio)
+    limits.check_tensor_size(size, 16)
+    top, left, height, width = options.window or (0, 0, size[1], size[0])
+    fits = 0 <= top < top + height <= size[1] and 0 <= left < left + width <= size[0]
+    require(fits, f"crop_window = {options.window} is not inside an image of {[size[1], size[0]]}")
+
+    # Pillow has the accurate transform with smooth upsampling, or the fast one without. TensorFlow's default
+    # is the fast one with, so then the smoothing is done here, on planes that Pillow has left unconverted.
+    mode = "CMYK" if image.layers == 4 else "L" if (channels or image.layers) == 1 else "RGB"
+    subsampled = mode != "L" and set(factors) != {(1, 1)}
+    fast = not options.accurate or (subsampled and not options.fancy)
+    converted = image.info.get("adobe_transform", int(mode == "RGB"))
+    smooth = fast and subsampled and options.fancy and ratio < 8 and converted != 2
+    pixels, rows = _pixels(data, "YCbCr" if smooth and converted else mode, size, fast, options)
+    if smooth:
+        # libjpeg starts a window at the edge of a block, and looks no further than the window's end.
+        start = left - left % (8 // ratio * max(layer[1] for layer in image.layer))
+        planes = [
+            _smoothed(pixels[:, start : left + width, at], *factor) for at, factor in enumerate(factors)
+        ]
+        pixels, left = _rgb(*planes) if converted else np.dstack(planes).astype(np.uint8), left - start
+    if mode == "CMYK":
+        inks = (pixels if "adobe" in image.info else 255 - pixels).astype(np.uint16)
+        pixels = (inks[..., :3] * inks[..., 3:] // 255).astype(np.uint8)
+    if rows < size[1]:
+        pixels = pixels * (np.arange(size[1]) < rows)[:, None, None]
+    return pixels[top : top + height, left : left + width]
 
 
 def encode(

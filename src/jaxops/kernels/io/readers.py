@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from jaxops.errors import InvalidArgumentError, UnimplementedError
 from jaxops.formats.records import RecordReader
-from jaxops.formats.streams import FixedLengthReader, LineReader, window_bits
+from jaxops.formats.streams import FixedLengthReader, VerbatimLineReader, window_bits
 from jaxops.formats.wire import Field, view
 from jaxops.kernels import Array, Resource, Store, kernel, require
 from jaxops.kernels.checkpoint.save_restore import READS
@@ -121,7 +121,7 @@ def text_line_reader(
 
     def records_of(name: bytes) -> Records:
         for number, line in itertools.islice(
-            enumerate(LineReader(name, store.files), 1), skip_header_lines, None
+            enumerate(VerbatimLineReader(name, store.files), 1), skip_header_lines, None
         ):
             yield b"%s:%d" % (name, number), line
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops.errors import InvalidArgumentError, OutOfRangeError
 from jaxops.formats.numbers import parse_numbers
-from jaxops.formats.streams import LineReader
+from jaxops.formats.streams import VerbatimLineReader
 from jaxops.kernels import Array, Store, kernel, require
 from jaxops.kernels.array.arguments import require_rank
 from jaxops.kernels.lookup.dense import DenseTable
@@ -176,7 +176,7 @@ def initialize_from_file(
 ) -> None:
     require(len(delimiter) == 1, f"the delimiter {delimiter!r} is not one byte")
     require(one(filename, "filename"), "the vocabulary's file name is empty")
-    reader, table = LineReader(filename.item(), store.files), table_handle
+    reader, table = VerbatimLineReader(filename.item(), store.files), table_handle
     lines = list(itertools.islice(reader, 1 if table.entries else vocab_size if vocab_size >= 0 else None))
     if lines and table.entries:
         return

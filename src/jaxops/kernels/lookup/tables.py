@@ -146,7 +146,7 @@ class HashTable(Table):
         return np.fromiter(self.entries, self.key_dtype), np.fromiter(self.entries.values(), self.value_dtype)
 
     def replace(self, keys: np.ndarray, values: np.ndarray) -> None:
-        """Initialise the table. Doing so again changes nothing, and as in TensorFlow only sizes are compared."""
+        """Initialise it. A second time changes nothing, and as in TensorFlow only sizes are compared."""
         self.batch_of(keys, values)
         require(keys.size, "a table cannot be initialised with no keys")
         with self.lock:

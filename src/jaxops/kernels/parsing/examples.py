@@ -1,15 +1,18 @@
 """The ops that parse tf.Example and tf.SequenceExample. Every version is a view of the newest."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxops.errors import InvalidArgumentError
+from jaxops.formats import wire
 from jaxops.kernels import Array, kernel, require
 from jaxops.kernels.parsing.features import FeatureLists, Features, each
 from jaxops.kernels.strings.elements import mapped, one
 from jaxops.schema import messages
+from jaxops.schema.messages import Message
 from jaxops.schema.tensors import PartialShape
 
 PARSES = "it parses messages"
@@ -148,11 +151,21 @@ def parse_sequence_example(
 ) -> list[list[Array]]:
     optional = _keys(feature_list_dense_missing_assumed_empty)
     outputs = parse_sequence_example_v2(
-        *(serialized, debug_name, context_sparse_keys, context_dense_keys, ()),
-        *(feature_list_sparse_keys, feature_list_dense_keys, ()),
+        serialized,
+        debug_name,
+        context_sparse_keys,
+        context_dense_keys,
+        (),
+        feature_list_sparse_keys,
+        feature_list_dense_keys,
+        (),
         [key in optional for key in _keys(feature_list_dense_keys)],
-        *(context_dense_defaults, context_sparse_types, context_dense_shapes),
-        *(feature_list_sparse_types, feature_list_dense_types, feature_list_dense_shapes),
+        context_dense_defaults,
+        context_sparse_types,
+        context_dense_shapes,
+        feature_list_sparse_types,
+        feature_list_dense_types,
+        feature_list_dense_shapes,
     )
     return outputs[:4] + outputs[6:11]  # all but the ragged ones
 
@@ -175,21 +188,50 @@ def parse_single_sequence_example(
 ) -> list[list[Array]]:
     one(serialized, "serialized")
     return parse_sequence_example(
-        *(serialized, debug_name, context_dense_defaults, feature_list_dense_missing_assumed_empty),
-        *(context_sparse_keys, context_dense_keys, feature_list_sparse_keys, feature_list_dense_keys),
-        *(context_sparse_types, context_dense_shapes),
-        *(feature_list_sparse_types, feature_list_dense_types, feature_list_dense_shapes),
+        serialized,
+        debug_name,
+        context_dense_defaults,
+        feature_list_dense_missing_assumed_empty,
+        context_sparse_keys,
+        context_dense_keys,
+        feature_list_sparse_keys,
+        feature_list_dense_keys,
+        context_sparse_types,
+        context_dense_shapes,
+        feature_list_sparse_types,
+        feature_list_dense_types,
+        feature_list_dense_shapes,
     )[:-1]
+
+
+def _unpacked(feature: Message) -> bytes:
+    kind = feature.WhichOneof("kind")
+    if kind is None:
+        return b""
+    field = feature.DESCRIPTOR.fields_by_name[kind]
+    values = wire.view(wire.Field("value", 1, field.message_type.fields[0].type))(
+        value=getattr(feature, kind).value
+    )
+    return wire.delimited(field.number, values.SerializeToString())
+
+
+def _from_json(text: bytes) -> bytes:
+    """TensorFlow transcodes as it reads: features keep the order of the text, and numbers are not packed."""
+    from google.protobuf import json_format
+
+    try:
+        example = json_format.Parse(text, messages.Example())
+    except json_format.ParseError as error:
+        raise InvalidArgumentError(f"{text[:60]!r} is not an Example in JSON: {error}") from None
+    if not example.HasField("features"):
+        return b""
+    entries = [
+        wire.delimited(1, key.encode()) + wire.delimited(2, _unpacked(example.features.feature[key]))
+        for key in json.loads(text)["features"].get("feature") or ()
+    ]
+    return wire.delimited(1, b"".join(wire.delimited(1, entry) for entry in entries))
 
 
 @kernel("DecodeJSONExample", host=PARSES)
 def decode_json_example(json_examples: Array) -> Array:
-    from google.protobuf import json_format
-
-    def convert(text: bytes) -> bytes:
-        try:
-            return json_format.Parse(text, messages.Example()).SerializeToString(deterministic=True)
-        except json_format.ParseError as error:
-            raise InvalidArgumentError(f"{text[:60]!r} is not an Example in JSON: {error}") from None
-
-    return mapped(convert, json_examples)
+    return mapped(_from_json, json_examples)

@@ -1,5 +1,7 @@
 """Tensors out of text, raw bytes and TensorProtos."""
 
+from types import ModuleType
+
 import numpy as np
 from google.protobuf.message import DecodeError
 
@@ -74,10 +76,16 @@ def decode_compressed(bytes: Array, *, compression_type: str) -> Array:
     )
 
 
+def _variants() -> ModuleType:
+    from jaxops.kernels.parsing import variants  # it loads the families that define them
+
+    return variants
+
+
 def tensor_proto(tensor: Array, dtype: DType | None = None) -> Message:
-    """A tensor as a message, which only numbers and strings can be."""
-    storable = dtype not in (dtypes.resource, dtypes.variant)
-    require(storable, f"a {dtype} tensor cannot be serialised", UnimplementedError)
+    require(dtype is not dtypes.resource, "a resource cannot be serialised", UnimplementedError)
+    if dtype is dtypes.variant:
+        return _variants().to_proto(tensor)
     return tensors.tensor_to_proto(tensor, dtype)
 
 
@@ -89,11 +97,11 @@ def serialize_tensor(tensor: Array, *, T: DType | None = None) -> bytes:
 def parsed_tensor(data: bytes, dtype: DType) -> Array:
     try:
         proto = messages.TensorProto.FromString(data)
+        found = dtypes.from_enum(proto.dtype)
+        require(found is dtype, f"the serialised tensor has type {found}, expected {dtype}")
+        return _variants().from_proto(proto) if dtype is dtypes.variant else tensors.tensor_from_proto(proto)
     except DecodeError:
         raise InvalidArgumentError(f"{data[:40]!r} is not the start of a serialised tensor") from None
-    found = dtypes.from_enum(proto.dtype)
-    require(found is dtype, f"the serialised tensor has type {found}, expected {dtype}")
-    return tensors.tensor_from_proto(proto)
 
 
 @kernel("ParseTensor", host=STRINGS)

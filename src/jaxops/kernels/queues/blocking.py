@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops.errors import CancelledError, DeadlineExceededError
 from jaxops.kernels import Resource, require
+from jaxops.kernels.values import boxed
 
 BLOCKS = "it waits for other threads"
 
@@ -16,7 +17,7 @@ Element = list[np.ndarray]
 
 def kept(value: np.ndarray) -> np.ndarray:
     """A tensor that will stay as it is, whatever the caller does to its own array."""
-    return np.array(value)
+    return np.array(boxed(value))
 
 
 class Blocking(Resource):

@@ -91,12 +91,12 @@ class Queue(Blocking):
         if batch == (0,):
             return
         with self._turn(self._producers, deadline := self.deadline(timeout_ms)):
-            for at in np.ndindex(batch):
+            for row in range(batch[0] if many else 1):
                 if self.is_closed or self.size() >= self.capacity:
                     self.changed.notify_all()
                     self.wait(lambda: self.is_closed or self.size() < self.capacity, deadline)
                     require(not self.is_closed, f"the queue {self.name!r} is closed", CancelledError)
-                self._push([component[(*at, ...)] for component in components])
+                self._push([component[row, ...] for component in components] if many else components)
 
     def _take(self, count: int, least: int, timeout_ms: int) -> list[Element]:
         """Taking goes on as elements arrive, so `count` may be past the capacity. A failure takes none."""
@@ -112,7 +112,7 @@ class Queue(Blocking):
                         self.changed.notify_all()
                         self.wait(ready, deadline)
                     if self.is_closed and (there := len(taken) + self.size()) < count:
-                        message = f"the queue {self.name!r} is closed and has {there} of the {count} elements wanted"
+                        message = f"the queue {self.name!r} is closed, with {there} of {count} elements"
                         require(there >= least, message, OutOfRangeError)
                         count = there
                     else:
@@ -138,7 +138,7 @@ class Queue(Blocking):
             limits.check_tensor_size(dims, dtype.itemsize)
             batches.append(tensors.zeros(dims, dtype))
             for row, part in enumerate(parts):
-                batches[-1][(row, *map(slice, part.shape), ...)] = part
+                batches[-1][(slice(row, row + 1), *map(slice, part.shape))] = part
         return batches
 
     def shut(self, cancel: bool) -> None:

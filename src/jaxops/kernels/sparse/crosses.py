@@ -37,7 +37,9 @@ def dense_column(matrix: Array) -> Column:
 def _combinations(columns: Sequence[Column]) -> tuple[list[np.ndarray], np.ndarray]:
     """Which value of each column goes into each cross, and the number of crosses in each row."""
     heights = [len(column.lengths) for column in columns]
-    require(len(set(heights)) == 1, f"the inputs must have one batch size, not {heights}")
+    require(len(set(heights)) <= 1, f"the inputs must have one batch size, not {heights}")
+    if not columns:
+        return [], np.zeros(0, np.int64)
     total = np.prod([column.lengths for column in columns], 0, np.float64).sum()
     limits.check_tensor_size([total, len(columns)], 8)
     lengths = np.prod([column.lengths for column in columns], 0)

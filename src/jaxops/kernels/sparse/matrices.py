@@ -25,6 +25,7 @@ class SparseMatrix(Variant):
 
     def __init__(self, indices: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> None:
         require(len(shape) in (2, 3), f"a sparse matrix must have rank 2 or 3, not shape {list(shape)}")
+        require(max(shape) < 2**31 - 1, f"the shape {list(shape)} is too large for 32-bit indices")
         limits.check_tensor_size(shape[:-1], 4)
         order = row_major(indices[:, :-1])
         self.indices, self.values, self.shape = indices[order], values[order], tuple(shape)

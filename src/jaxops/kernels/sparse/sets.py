@@ -93,7 +93,7 @@ def sparse_with_sparse(*parts: Array, set_operation: str, validate_indices: bool
 @kernel("SetSize", host="it compares values as sets")
 def set_size(set_indices: Array, set_values: Array, set_shape: Array, *, validate_indices: bool) -> Array:
     members, shape = _sparse_sets(set_indices, set_values, set_shape, validate_indices)
-    counts = zeros(shape, np.int32, np)
+    counts = zeros(shape, np.dtype(np.int32), np)
     for key, values in members.items():
         counts[key] = len(set(values))
     return counts
@@ -118,7 +118,7 @@ def _levenshtein(a: list[Any], b: list[Any]) -> int:
 def edit_distance(*parts: Array, normalize: bool) -> Array:
     guesses, truths = (_sparse_groups(*parts[at : at + 3], validate=False) for at in (0, 3))  # type: ignore[misc]
     require(len(guesses.shape) == len(truths.shape), "hypothesis and truth must have the same rank")
-    distances = zeros(np.maximum(guesses.shape, truths.shape).tolist(), np.float32, np)
+    distances = zeros(np.maximum(guesses.shape, truths.shape).tolist(), np.dtype(np.float32), np)
     for indices in parts[0], parts[3]:
         check_inside(indices[:, :-1], distances.shape)
     for key in {*guesses.members, *truths.members}:

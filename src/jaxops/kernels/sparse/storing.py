@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxops import limits
+from jaxops.formats.wire import packed_strings
 from jaxops.kernels import Array, Resource, Store, Variant, kernel, require
 from jaxops.kernels.array.arguments import require_rank
 from jaxops.kernels.parsing.tensors import parsed_tensor, tensor_proto
@@ -15,7 +16,7 @@ from jaxops.kernels.sparse.layout import Sparse, check_canonical, dims_of, requi
 from jaxops.kernels.store import shared_key
 from jaxops.schema import dtypes
 from jaxops.schema.dtypes import DType
-from jaxops.schema.tensors import object_array, varint
+from jaxops.schema.tensors import object_array
 
 STORES = "it packs or unpacks sparse tensors"
 
@@ -31,9 +32,9 @@ def _packed(part: np.ndarray, dtype: DType, out_type: DType) -> bytes | Wrapped:
     if out_type is dtypes.variant:
         return Wrapped(part)
     proto = tensor_proto(part, dtype)
-    if dtype is dtypes.string:  # here TensorFlow writes all the lengths, then all the bytes
+    if dtype is dtypes.string:  # TensorFlow packs them here, unlike in SerializeTensor
         proto.ClearField("string_val")
-        proto.tensor_content = b"".join([*(varint(len(item)) for item in part.flat), *part.flat])
+        proto.tensor_content = packed_strings(part.tolist())
     return proto.SerializeToString()
 
 

@@ -13,6 +13,7 @@ from jaxops.kernels.sparse.dense_results import reduced_layout, stored_max
 from jaxops.kernels.sparse.layout import (
     DYNAMIC,
     Sparse,
+    check_inside,
     dims_of,
     grouped,
     picked,
@@ -44,8 +45,8 @@ def slice_(indices: Array, values: Array, shape: Array, start: Array, size: Arra
     dims_of(indices, values, shape)
     require_same_shape(start.shape, shape.shape, "start")
     require_same_shape(size.shape, shape.shape, "size")
+    sizes(size, "size")
     extent = np.where(start >= shape, 0, np.minimum(size, shape - start))
-    sizes(extent, "size")
     moved = indices - start
     kept = ((moved >= 0) & (moved < size)).all(1)
     return moved[kept], values[kept], extent
@@ -67,6 +68,7 @@ def split(
     dims = dims_of(indices, values, shape)
     axis = axis_in(scalar(split_dim, "split_dim"), len(dims), "split_dim")
     require(1 <= num_split <= dims[axis], f"num_split = {num_split} is not in [1, {dims[axis]}]")
+    check_inside(indices, dims)
     (least, longer), along = divmod(dims[axis], num_split), np.arange(len(dims)) == axis
     parts = [
         slice_(

@@ -53,17 +53,24 @@ def as_string(
     return mapped(lambda value: b"(%s,%s)" % (real(value.real), real(value.imag)), input)
 
 
-def _element(value: Any) -> bytes:
+def _round_trip(value: float, single: bool) -> bytes:
+    """The fewer digits if they give the number back, else as many as any needs."""
+    short = b"%.*g" % (6 if single else 15, value)
+    exact = (np.float32(float(short)) if single else float(short)) == value
+    return short if exact else b"%.*g" % (9 if single else 17, value)
+
+
+def _element(value: Any, single: bool) -> bytes:
     if isinstance(value, bytes):
         return b'"%s"' % _NEEDS_ESCAPE.sub(lambda m: _ESCAPES.get(m[0], b"\\%03o" % m[0][0]), value)
     if isinstance(value, float):
-        return b"%g" % value
+        return _round_trip(value, single)
     return b"%d" % value if isinstance(value, int) else b"?"
 
 
 def _nested(tensor: np.ndarray, edge: int, depth: int = 0) -> bytes:
     if not tensor.ndim:
-        return _element(tensor.item())
+        return _element(tensor.item(), tensor.itemsize <= 4)
     gap = b" " if tensor.ndim == 1 else b"\n" * (tensor.ndim - 1) + b" " * (depth + 1)
     size = len(tensor)
     head = [_nested(tensor[at, ...], edge, depth + 1) for at in range(min(edge, size))]

@@ -167,14 +167,10 @@ def encode(
     points, splits = input_values, input_splits
     spans = splits.size and splits[0] == 0 and splits[-1] == len(points) and (np.diff(splits) >= 0).all()
     require(spans, f"input_splits must rise from 0 to the number of values, {len(points)}")
-    in_range = (points >= 0) & (points <= 0x10FFFF)
-    reserved = (
-        (points >> 11 == 0x1B) | ((points >= 0xFDD0) & (points <= 0xFDEF)) | (points & 0xFFFE == 0xFFFE)
-    )
-    good = in_range & ~reserved
-    require(errors != "strict" or good.all(), f"{points[~good][:1]} is not a Unicode character")
-    if errors == "ignore":  # only what UTF-16 cannot hold is left out
-        return _encoded(points[in_range], splits_of(in_range)[splits], output_encoding)
+    good = (points >= 0) & (points <= 0x10FFFF) & ((points < 0xD800) | (points > 0xDFFF))
+    require(errors != "strict" or good.all(), f"{points[~good][:1]} is not a Unicode scalar value")
+    if errors == "ignore":
+        return _encoded(points[good], splits_of(good)[splits], output_encoding)
     return _encoded(np.where(good, points, replacement_char), splits, output_encoding)
 
 
