@@ -3,7 +3,6 @@ import gzip
 import numpy as np
 import pytest
 import tensorflow as tf
-from tensorflow.python.framework import versions
 
 import jaxops
 from jaxops import errors, raw_ops
@@ -39,11 +38,23 @@ def test_remote_files():
     assert raw_ops.ReadFile(filename="memory://bucket/in/a.txt").item() == b"text"
 
 
+def reader_of(op, options):
+    """Most of the first readers run only in a graph from before their retirement."""
+    attrs = {
+        key: {"s": value.encode()} if isinstance(value, str) else {"i": value}
+        for key, value in options.items()
+    }
+    graph = tf.compat.v1.GraphDef(
+        node=[{"name": "reader", "op": op, "attr": attrs}], versions={"producer": 25}
+    )
+    return tf.import_graph_def(graph, return_elements=["reader:0"])[0]
+
+
 def reading(kind, suffix, names, **options):
     def op(name, **arguments):
         return getattr(ops, name + suffix)(**arguments)
 
-    queue, reader = op("FIFOQueue", component_types=[tf.string]), op(kind, **options)
+    queue, reader = op("FIFOQueue", component_types=[tf.string]), reader_of(kind + suffix, options)
     both = {"reader_handle": reader, "queue_handle": queue}
     fill = op("QueueEnqueueMany", handle=queue, components=[names])
     counts = [
@@ -88,9 +99,9 @@ def reading(kind, suffix, names, **options):
         ("TFRecordReader", {"compression_type": "ZLIB"}),
     ],
 )
-def test_readers(tmp_path, monkeypatch, suffix, kind, options):
-    if not suffix:  # most of the first readers run only in a graph from before their retirement
-        monkeypatch.setattr(versions, "GRAPH_DEF_VERSION", 25)
+def test_readers(tmp_path, suffix, kind, options):
+    if kind == "FixedLengthRecordReader":
+        suffix = "V2"  # TensorFlow can no longer run the first; the next test covers it
     names = [str(tmp_path / name) for name in "abc"]
     for name, content in zip(names, [b"\xef\xbb\xbfhead\r\none\r\n\r\nt\rwo", b"x", b'head\n"three"\n']):
         if kind == "TFRecordReader":
@@ -98,6 +109,16 @@ def test_readers(tmp_path, monkeypatch, suffix, kind, options):
         else:
             (tmp_path / name).write_bytes(content)
     agree(lambda: reading(kind, suffix, names, **options))
+
+
+def test_the_first_fixed_length_reader_reads_as_the_second(tmp_path):
+    (tmp_path / "a").write_bytes(b"0123456789")
+    queue = raw_ops.FIFOQueue(component_types=[np.object_], shared_name="names")
+    raw_ops.QueueEnqueue(handle=queue, components=[str(tmp_path / "a")])
+    reader = raw_ops.FixedLengthRecordReader(header_bytes=1, record_bytes=3)
+    found = raw_ops.ReaderReadUpTo(reader_handle=reader, queue_handle=queue, num_records=9)
+    wanted = tf.data.FixedLengthRecordDataset(str(tmp_path / "a"), 3, header_bytes=1)
+    assert found.values.tolist() == list(wanted.as_numpy_iterator())
 
 
 def test_compressed_records_that_overlap(tmp_path):

@@ -105,7 +105,7 @@ test_structure = table(
 COUNTED = parts(values=np.int32([1, 1, 0, 4, 0]), shape_name="dense_shape")
 
 test_counting = table(
-    row("SparseBincount", **COUNTED, size=5, weights=VALUES),
+    row("SparseBincount", **COUNTED, size=3, weights=VALUES),
     row("SparseBincount", **COUNTED, size=5, weights=floats(0), binary_output=True),
     row(
         "SparseBincount", indices=POINTS[:2, 1:], values=[0, 7], dense_shape=i64([4]), size=3, weights=ints(0)

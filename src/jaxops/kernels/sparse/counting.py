@@ -56,7 +56,7 @@ def sparse_bincount(
     check_inside(indices, dims)
     if len(dims) == 1:
         return dense_counts(0, 1, values, bins, weights, binary_output, xp)[0]
-    check(values < bins, "values{at} = {} is not below size = {}", values, bins)
+
     return dense_counts(indices[:, 0], dims[0], values, bins, weights, binary_output, xp)
 
 
