@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 # TensorFlow's plain CPU kernels are the reference.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -21,3 +23,9 @@ def control_flow(request):
     (tf.compat.v1.disable_control_flow_v2 if request.param == 1 else tf.compat.v1.enable_control_flow_v2)()
     yield request.param
     tf.compat.v1.enable_control_flow_v2()
+
+
+@pytest.fixture
+def demo(tmp_path):
+    """A copy of the demo's SavedModel, at a path with spaces and accents."""
+    return Path(shutil.copytree(Path(__file__).parents[1] / "demo" / "model", tmp_path / "mon modèle"))

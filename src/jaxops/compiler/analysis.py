@@ -16,6 +16,11 @@ def analyse(program: Program, constant_args: Sequence[bool]) -> None:
     _backward(program)
 
 
+def reset_analysis(program: Program) -> None:
+    for node in ir.walk(program.nodes):
+        node.constant = node.likely = node.fold = False
+
+
 def _forward(program: Program, constant_args: Sequence[bool]) -> None:
     for arg, constant in zip(program.args, constant_args):
         arg.constant = arg.likely = constant

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from jaxops.compiler import ir, validate
 from jaxops.compiler.analysis import analyse
+from jaxops.compiler.clusters import drop_ordinals, extract_clusters
+from jaxops.compiler.collectives import join_collectives
 from jaxops.compiler.effects import order_effects
 from jaxops.compiler.frames import Irregular, rewrite_loops
 from jaxops.compiler.gradients import expand_gradients
@@ -16,6 +18,7 @@ from jaxops.compiler.padding import pad_dynamic_shapes
 from jaxops.compiler.plan import Subroutine
 from jaxops.compiler.prune import prune
 from jaxops.compiler.read import Reader
+from jaxops.compiler.rewrites import rewrite
 from jaxops.compiler.switches import rewrite_switches
 from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.store import Store
@@ -52,6 +55,8 @@ def lower(
         differentiated = pure or graph._has_gradients
         reader = Reader(graph, _structured, lambda function: Subroutine(function, store), differentiated)
         program = _structured(reader.main(feeds, fetches, targets))
+        join_collectives(program)
+        rewrite(program, store, after_host_ops=pure)
         prune(program)
         if pad:
             pad_dynamic_shapes(program, after_host_ops=pure)
@@ -67,7 +72,15 @@ def lower(
 def _structured(program: Program) -> Program:
     """A program as it was read, with its TensorFlow 1 control flow rewritten and its calls inlined."""
     nodes = ir.ancestors(program.roots(), cyclic=True)
+    drop_ordinals(nodes)
     validate.check_wiring(nodes)
+    if extract_clusters(program, nodes, _regular):
+        return _regular(program)
+    return _regular(program, nodes)
+
+
+def _regular(program: Program, nodes: list[Node] | None = None) -> Program:
+    nodes = nodes or ir.ancestors(program.roots(), cyclic=True)
     if not any(node.kind is Kind.FLOW for node in nodes):
         return inline_calls(program.sort())
     program.nodes = [node for node in nodes if node.kind is not Kind.ARG]

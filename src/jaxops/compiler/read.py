@@ -34,6 +34,7 @@ STRUCTURED_OPS: dict[str, tuple[Kind, tuple[str, ...]]] = {
     **dict.fromkeys(("Case", "StatelessCase"), (Kind.BRANCH, ("branches",))),
     **dict.fromkeys(("While", "StatelessWhile"), (Kind.LOOP, ("cond", "body"))),
     "For": (Kind.LOOP, ("body",)),
+    "TPUPartitionedCall": (Kind.CALL, ("f",)),
     **dict.fromkeys(
         ("PartitionedCall", "StatefulPartitionedCall", "BatchFunction", "RemoteCall"), (Kind.CALL, ("f",))
     ),
@@ -226,7 +227,7 @@ class Reader:
         else:
             kernel = registry.find(node.op)
             if kernel is None:
-                raise UnimplementedError(NO_KERNEL)
+                raise UnimplementedError(registry.refusals.get(node.op, NO_KERNEL))
             for name in spec.function_attrs:
                 node.attrs = {**node.attrs, name: self._callables(node, node.attrs[name])}
             ir.bind(node, kernel)

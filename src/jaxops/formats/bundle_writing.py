@@ -16,7 +16,7 @@ from jaxops.formats.bundle import CHUNK_BYTES, VERSION, Bundle, lengths_checksum
 from jaxops.formats.checksums import crc32c, masked
 from jaxops.formats.stored import Saved, decoded, encoded, require_storable
 from jaxops.formats.table import write_table
-from jaxops.schema import dtypes, messages
+from jaxops.schema import messages
 from jaxops.schema.messages import Message
 from jaxops.schema.tensors import shape_to_proto, varint
 
@@ -27,7 +27,7 @@ _INTERIM_SHARD = re.compile(r"\.data-\d{5}-of-9\d{4}")
 
 def _add(entries: Entries, key: bytes, entry: Message) -> None:
     """Record an entry. Those that list slices of one tensor are joined."""
-    earlier = entries.setdefault(key, entry)
+    earlier: Message = entries.setdefault(key, entry)
     if earlier is entry:
         return
     if not (earlier.slices and entry.slices):

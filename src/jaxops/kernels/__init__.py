@@ -4,7 +4,7 @@ docs/adding-an-op.md is the guide.
 """
 
 from jaxops.kernels.checks import check, require
-from jaxops.kernels.registry import NumPyLike, Offset, ReadCell, Shaped, Static, kernel
+from jaxops.kernels.registry import NumPyLike, Offset, ReadCell, Shaped, Static, kernel, refuse
 from jaxops.kernels.store import CellSpec, Store
 from jaxops.kernels.values import Array, Cell, Resource, Variant, is_known, namespace
 
@@ -24,5 +24,6 @@ __all__ = [
     "is_known",
     "kernel",
     "namespace",
+    "refuse",
     "require",
 ]

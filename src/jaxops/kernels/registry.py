@@ -118,6 +118,7 @@ class Kernel:
 
 
 _kernels: dict[str, Kernel] = {}
+refusals: dict[str, str] = {}
 _unloaded = list(_FAMILIES)
 _loading = threading.RLock()
 
@@ -152,10 +153,17 @@ def kernel(
     return register
 
 
+def refuse(*ops: str, why: str) -> None:
+    """Declare ops that have no meaning outside TensorFlow's runtime. `why` also names the alternative."""
+    for op in ops:
+        opdefs.get(op)
+        refusals[op] = why
+
+
 def find(op: str) -> Kernel | None:
     if op not in _kernels and opdefs.find(op):
         with _loading:
-            while op not in _kernels and _unloaded:
+            while op not in _kernels and op not in refusals and _unloaded:
                 _load(_unloaded[0])
                 del _unloaded[0]
     return _kernels.get(op)

@@ -73,7 +73,9 @@ def apply(op: str, inputs: Sequence[Any], attrs: opdefs.Attrs) -> Any:
     spec, kernel = opdefs.get(op), registry.find(op)
     try:
         if kernel is None:
-            raise UnimplementedError("jaxops has no kernel for this op; jaxops.kernel registers one")
+            raise UnimplementedError(
+                registry.refusals.get(op, "it has no kernel; jaxops.kernel registers one")
+            )
         refs = {
             port.type_attr: value.dtype
             for port, value in zip(spec.inputs, inputs)

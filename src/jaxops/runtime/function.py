@@ -42,7 +42,8 @@ class Options:
     sharding: Rules | None = None
 
 
-class Source(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Source:
     """What is converted: a cut of a graph, and where its variables' values are."""
 
     graph: Graph
@@ -51,6 +52,14 @@ class Source(NamedTuple):
     fetches: Sequence[Output]
     targets: Sequence[Op] = ()
     trainable: frozenset[str] | None = None  # None if the model does not say
+
+    def inputs(self) -> list[Feed] | None:
+        """What each of the program's arguments may be given, or None to check nothing."""
+        return [Feed(output) for output in self.feeds]
+
+    def lowered(self, known_feeds: Sequence[bool], precision: str | None) -> Program:
+        cut = self.feeds, self.fetches, self.targets
+        return lower(self.graph, self.store, *cut, known_feeds, pure=True, precision=precision)
 
 
 class Convention(NamedTuple):
@@ -70,9 +79,9 @@ class Function:
         self._source, self._convention, self._options = source, convention, options
         self._precision = options.precision or source.store.precision
         self._placement = Placement.of(options.mesh, options.sharding) or source.store.placement
-        self._feeds = [Feed(output) for output in source.feeds]
+        self._feeds = source.inputs()
         # Integers may come as NumPy arrays, and so be shapes. The call shows whether they do.
-        self._program = self._lowered([_may_be_known(feed) for feed in self._feeds])
+        self._program = self._lowered([_may_be_known(feed) for feed in self._feeds or ()])
         self._specs = owned_cells(self._program.nodes)
         self._codes: dict[Failure, int] = {}
         self._constants = {node.name: node.attrs["value"] for node in large_constants(self._program.nodes)}
@@ -84,10 +93,7 @@ class Function:
         return type(self)(self._source, self._convention, options)
 
     def _lowered(self, known_feeds: Sequence[bool]) -> Program:
-        graph, store, feeds, fetches, targets, _ = self._source
-        program = lower(
-            graph, store, feeds, fetches, targets, known_feeds, pure=True, precision=self._precision
-        )
+        program = self._source.lowered(known_feeds, self._precision)
         validate.raise_problems(program)
         validate.require_traceable(program)
         return program
@@ -139,7 +145,9 @@ class Function:
     def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
         if not isinstance(state, State):
             raise TypeError(f"the first argument is the state, such as f.state, not a {type(state).__name__}")
-        inputs = [_checked(feed, x) for feed, x in zip(self._feeds, self._convention.bind(args, kwargs))]
+        inputs = self._convention.bind(args, kwargs)
+        if self._feeds is not None:
+            inputs = [*map(_checked, self._feeds, inputs)]
         if self._placement:
             inputs = [self._placement.batch(x) if _is_data(x) else x for x in inputs]
         cells = {name: Cell(name, spec.dtype, spec.shape) for name, spec in self._specs.items()}
@@ -203,7 +211,9 @@ class Function:
             raise list(self._codes)[codes[0] - 1].exception()
 
     def __repr__(self) -> str:
-        inputs, outputs = ([part.name for part in parts] for parts in (self._feeds, self._source.fetches))
+        inputs, outputs = (
+            [part.name for part in parts] for parts in (self._source.feeds, self._source.fetches)
+        )
         return f"<Function {inputs} -> {outputs}>"
 
 

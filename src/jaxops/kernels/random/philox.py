@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -33,7 +34,12 @@ def words_of(*numbers: int) -> np.ndarray:
 def _high_product(a: Array, b: Array) -> Array:
     if is_known(a, b):
         return (a.astype(np.uint64) * b >> 32).astype(np.uint32)
-    return lax.mulhi(*jnp.broadcast_arrays(a, b))
+    if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
+        return lax.mulhi(*jnp.broadcast_arrays(a, b))
+    # Older versions cannot compile mulhi in a sharded program.
+    (a_low, a_high), (b_low, b_high) = ((x & 0xFFFF, x >> 16) for x in (a, b))
+    middle = a_high * b_low + (a_low * b_low >> 16)
+    return a_high * b_high + (middle >> 16) + (a_low * b_high + (middle & 0xFFFF) >> 16)
 
 
 def _counter(stream: Array, low: Array, high: Array) -> list[Array]:

@@ -1,0 +1,155 @@
+"""`split`: a signature as host preprocessing and a pure function for the rest."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.compiler import ir, validate
+from jaxops.compiler.analysis import analyse, reset_analysis
+from jaxops.compiler.ir import Kind, Node, Program, Ref
+from jaxops.compiler.lower import lower
+from jaxops.compiler.packing import Known
+from jaxops.compiler.plan import Plan
+from jaxops.errors import InvalidArgumentError
+from jaxops.kernels.values import dereferenced, narrowed
+from jaxops.runtime.converting import source_of
+from jaxops.runtime.feeds import Feed
+from jaxops.runtime.function import Convention, Function, Options, Source
+from jaxops.runtime.model import Model, Signature
+from jaxops.schema import dtypes
+
+
+@jax.tree_util.register_static
+class Constant(Known):
+    """A feature that decides a shape. `jit` compiles once for each of its values."""
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self.array, dtype)
+
+    def __repr__(self) -> str:
+        return f"Constant({self.array.tolist()})"
+
+
+def _host_half(program: Program) -> set[Node]:
+    """The host ops that precede the variables, and the integer work on their results.
+
+    That work may need 64 bits, or give a shape, so it is better done before the values reach a trace.
+    """
+    weighted: set[Node] = set()
+    for node in program.nodes:
+        if node.reads or node.writes or any(other in weighted for other, _ in node.inputs):
+            weighted.add(node)
+    half = set(ir.ancestors([node for node in program.nodes if node.host and node not in weighted]))
+    half.update(program.args)
+    for node in program.nodes:
+        varying = [
+            other for other, _ in node.inputs if not (other.constant and not _looks_at_shapes(other, half))
+        ]
+        is_float = node.op != "Cast" and any(dtype and dtype.is_inexact for dtype in node.dtypes)
+        if varying and half.issuperset(varying) and node not in weighted and (node.fold or not is_float):
+            half.update(ir.ancestors([node], lambda n: [o for o in n.predecessors() if o not in half]))
+    return half
+
+
+def _looks_at_shapes(node: Node, half: set[Node]) -> bool:
+    """Whether a constant follows from the shape of something that the device half computes."""
+    before = ir.ancestors([node], lambda n: [other for other, _ in n.inputs if n.constant and n not in half])
+    return any(not other.constant and other not in half for other in before)
+
+
+def _halves(program: Program) -> tuple[Program, Program, list[str]]:
+    """Takes a program apart into the host's, the device's, and the names of the tensors between them."""
+    half = _host_half(program)
+    copied = {
+        node for node in half if node.op == "Const" or (node.call and node.call.owned and not node.inputs)
+    }
+    rest = ir.ancestors(program.roots(), lambda n: [] if n in half else n.predecessors())
+    rest = [node for node in rest if node not in half]
+    used = [*(ref for node in rest for ref in node.inputs), *program.results]
+    cut = [ref for ref in dict.fromkeys(used) if ref[0] in half and ref[0] not in copied]
+    waited = [other for node in rest for other in node.control if other in half]
+    host = Program(program.args, cut, [node for node in waited if node.kind is not Kind.ARG]).sort()
+    names = list[str]()
+    for node, port in cut:
+        name = f"{node.name}:{port}"
+        names.append(name + "'" * sum(other.rstrip("'") == name for other in names))
+    moved: dict[Ref, Ref] = {ref: (ir.argument_for(ref), 0) for ref in cut}
+    moved |= {(node, 0): (ir.duplicate(node, [], []), 0) for node in copied}
+    device = Program(
+        [moved[ref][0] for ref in cut], program.results, [n for n in program.effects if n not in half]
+    )
+    device.replace(moved, rest)
+    for node in rest:
+        node.control = [other for other in node.control if other not in half]
+    order = {node: index for index, node in enumerate(program.nodes)}
+    for part in (host, device.sort()):
+        part.nodes.sort(key=lambda node: order.get(node, -1))  # the order in which effects were put
+    return host, device, names
+
+
+@dataclasses.dataclass(frozen=True)
+class _DeviceHalf(Source):
+    def halves(self, precision: str | None) -> tuple[Program, Program, list[str]]:
+        program = lower(
+            self.graph, self.store, self.feeds, self.fetches, (), pure=True, pad=False, precision=precision
+        )
+        validate.raise_problems(program)
+        host, device, names = _halves(program)
+        reset_analysis(device)
+        analyse(device, [])
+        return host, device, names
+
+    def inputs(self) -> list[Feed] | None:
+        return None
+
+    def lowered(self, known_feeds: Sequence[bool], precision: str | None) -> Program:
+        return self.halves(precision)[1]
+
+
+def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., dict[str, Any]], Function]:
+    """A host function for a signature's preprocessing, and a pure function for the rest.
+
+        preprocess, f = jaxops.split(model.signatures["serving_default"])
+        outputs, state = jax.jit(f)(f.state, preprocess(examples=serialized))
+
+    The host function takes the signature's inputs and gives a dict of features. The pure function takes that
+    dict, whole or as keywords, and gives the signature's outputs other than strings.
+    The options are those of `convert`.
+    """
+    if isinstance(signature, Model):
+        signature = signature.default_signature()
+    whole, convention = source_of(signature, None, None, (), options.pop("training", False))
+    fetched = iter(whole.fetches)
+    outputs = {key: [next(fetched) for _ in spec.names] for key, spec in signature.outputs.items()}
+    outputs = {
+        key: parts for key, parts in outputs.items() if all(p.dtype is not dtypes.string for p in parts)
+    }
+    fetches = [part for parts in outputs.values() for part in parts]
+    source = _DeviceHalf(whole.graph, whole.store, whole.feeds, fetches, (), whole.trainable)
+    host, device, names = source.halves(None)
+    plan, feeds, specs = Plan.of(host, source.store), [*map(Feed, source.feeds)], signature.outputs
+
+    def preprocess(*args: Any, **inputs: Any) -> dict[str, Any]:
+        values = plan.run([feed.checked(x) for feed, x in zip(feeds, convention.bind(args, inputs))])
+        arrays = [np.array(dereferenced(value)) for value in values]
+        return {
+            name: Constant(array, copy=False) if arg.fold else narrowed(array, f"the feature {name!r}")
+            for name, arg, array in zip(names, device.args, arrays)
+        }
+
+    def bind(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+        features = args[0] if len(args) == 1 and not kwargs else kwargs
+        if not isinstance(features, Mapping) or features.keys() != set(names):
+            raise InvalidArgumentError(
+                "after the state, the function takes the dict that the host function gave"
+            )
+        return [x.array if isinstance(x := features[name], Constant) else x for name in names]
+
+    def pack(values: list[Any]) -> dict[str, Any]:
+        rest = iter(values)
+        return {key: specs[key].pack([next(rest) for _ in parts]) for key, parts in outputs.items()}
+
+    return preprocess, Function(source, Convention(bind, pack), Options(**options))
