@@ -1,13 +1,13 @@
 """Every op as a function on arrays, in the spelling of `tf.raw_ops`: `raw_ops.MatMul(a=a, b=b)`.
 
 They work under `jit`, `grad` and `vmap`. A result that was computed from NumPy inputs alone may be a NumPy
-array, which keeps it usable as a shape or an axis inside a trace.
+array, which keeps it usable as a shape or an axis inside a trace. On tensors of a graph they add a node.
 """
 
 from collections.abc import Callable as _Callable
 from typing import Any as _Any
 
-from jaxops.runtime import eager as _eager
+from jaxops.runtime import dispatch as _dispatch
 from jaxops.schema import opdefs as _opdefs
 from jaxops.schema import signatures as _signatures
 from jaxops.schema.names import suggest as _suggest
@@ -27,7 +27,7 @@ def _function(spec: _opdefs.OpSpec) -> _Callable[..., _Any]:
         for name, value in given.items():
             if name in attr_names and (value is not None or spec.attrs[attr_names[name]].type == "shape"):
                 attrs[attr_names[name]] = value
-        return _eager.apply(spec.name, inputs, attrs)
+        return _dispatch.apply(spec, inputs, attrs, given.get("name"))
 
     function.__name__ = function.__qualname__ = spec.name
     function.__doc__ = _signatures.docstring(spec)

@@ -3,20 +3,26 @@
 import collections
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import Annotated
+
+import typer
 
 from jaxops.cli import options
 from jaxops.cli.output import columns, say
-from jaxops.compiler import validate
+from jaxops.compiler import ir, validate
 from jaxops.compiler.explain import describe
 from jaxops.compiler.lower import lower
 from jaxops.compiler.plan import Plan
 from jaxops.compiler.read import is_supported
-from jaxops.errors import NotFoundError, OpError
+from jaxops.errors import InvalidArgumentError, NotFoundError, OpError
+from jaxops.formats.access import UNCONFINED
 from jaxops.formats.checkpoints import open_checkpoint
 from jaxops.formats.model_files import ModelFiles, read_model
 from jaxops.formats.signatures import tensor_spec
 from jaxops.graph import Graph
+from jaxops.graph.drawing import draw
+from jaxops.graph.folding import Item, fold, sketch
 from jaxops.kernels import Store
 from jaxops.runtime.ends import likely_outputs, placeholders
 from jaxops.runtime.feeds import Feed
@@ -33,8 +39,14 @@ def command(
     outputs: options.Outputs = None,
     tags: options.Tags = None,
     checkpoint: options.Checkpoint = None,
+    drawing: Annotated[
+        str | None,
+        typer.Option("--graph", metavar="OUT.svg", help="Draw what the signature or the outputs need."),
+    ] = None,
 ) -> None:
     """Show a model's signatures and variables, what runs where, and every unsupported op."""
+    if drawing is not None and not drawing.lower().endswith(".svg"):
+        raise InvalidArgumentError(f"--graph writes SVG, so name a file that ends in .svg, not {drawing!r}")
     with contextlib.closing(read_model(model, tags, checkpoint)) as files:
         graph = Graph(files.graph_def)
         signatures = files.signature_defs
@@ -51,6 +63,40 @@ def command(
             needed |= _cut(graph, named)
         _variables(files, graph)
         _unsupported(graph, needed)
+        if drawing is not None:
+            _draw(graph, files, signature, named, drawing)
+
+
+def _draw(graph: Graph, files: ModelFiles, signature: str | None, named: list[str], path: str) -> None:
+    """Draws the program as it would run, with its calls inlined, or else the graph as it is stored."""
+    signatures = files.signature_defs
+    if named or not signatures:
+        outputs = named or likely_outputs(graph)
+        inputs = placeholders(graph, outputs)
+    else:
+        found = signatures[
+            signature or ("serving_default" if "serving_default" in signatures else min(signatures))
+        ]
+        inputs, outputs = (
+            [name for info in infos.values() for name in tensor_spec(info).names]
+            for infos in (found.inputs, found.outputs)
+        )
+    try:
+        program = lower(graph, Store(), [*map(graph.tensor, inputs)], [*map(graph.tensor, outputs)], [])
+    except OpError:
+        boxes = sketch(graph)
+    else:
+        results = {node for node, _ in program.results}
+        items: dict[Hashable, Item] = {
+            node: Item(node.name, node.op, bool(node.host), [ir.source(ref)[0] for ref in node.inputs])
+            for node in [*program.args, *program.nodes]
+            if node in results or not (node.forwards or node.op == "NoOp")
+        }
+        boxes = fold(items)
+    with UNCONFINED.replacing(path) as file:
+        file.write(draw(boxes).encode())
+    say()
+    say(f"Drew the graph in {path}")
 
 
 def _signature(graph: Graph, files: ModelFiles, name: str) -> set[str]:

@@ -2,12 +2,14 @@
 
 import collections
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxops.compiler import ir
+from jaxops.compiler.array_threading import thread_arrays
 from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.prune import invariants
 from jaxops.compiler.tape import Cotangent, Tape
@@ -16,8 +18,16 @@ from jaxops.kernels.registry import Role
 from jaxops.kernels.values import dereferenced
 from jaxops.schema import dtypes, opdefs
 
+# Host ops that only move the elements of their float inputs, with the attribute for those inputs' type.
+_HOST_MOVERS = {
+    **dict.fromkeys(("DynamicPartition", "SparseSlice", "SparseSplit", "SparseFillEmptyRows"), "T"),
+    "RaggedGather": "Tvalues",
+}
+
 
 def expand_gradients(program: Program) -> None:
+    requests = [node for node in program.nodes if node.op == opdefs.GRADIENTS]
+    thread_arrays(ir.ancestors(requests), _origin)
     for node in list(program.nodes):
         for body in node.bodies:
             expand_gradients(body)
@@ -31,10 +41,20 @@ def _passes_on(ref: Ref) -> bool:
     return node.forwards or (node.kind is Kind.LOOP and port >= 0 and invariants(node)[port])
 
 
+def _origin(ref: Ref, kept: Collection[Ref] = ()) -> Ref:
+    while ref not in kept and _passes_on(ref):
+        ref = ref[0].inputs[ref[1]]
+    return ref
+
+
 def _flows(node: Node, index: int) -> bool:
     """Whether a gradient can leave a node through this input."""
     dtype = ir.dtype_of(node.inputs[index])
-    if dtype is None or not (dtype.is_inexact or dtype in (dtypes.variant, dtypes.resource)):
+    if (
+        node.op == "StopGradient"
+        or dtype is None
+        or not (dtype.is_inexact or dtype in (dtypes.variant, dtypes.resource))
+    ):
         return False
     return node.call is None or node.call.inputs[index].role not in (Role.SHAPED, Role.STATIC)
 
@@ -44,12 +64,7 @@ def _expand(request: Node) -> None:
     ys, seeds, xs = request.inputs[:count], request.inputs[count : 2 * count], request.inputs[2 * count :]
     # A plain copy of a tensor is another tensor, whose gradient counts only the paths through it.
     wanted = set(xs)
-
-    def origin(ref: Ref) -> Ref:
-        while ref not in wanted and _passes_on(ref):
-            ref = ref[0].inputs[ref[1]]
-        return ref
-
+    origin = functools.partial(_origin, kept=wanted)
     order = ir.ancestors([node for node, _ in ys], lambda node: [other for other, _ in node.inputs])
     varied: dict[Node, list[int]] = {}
     for node in order:
@@ -89,11 +104,11 @@ def _total(request: Node, parts: list[Ref]) -> Ref:
 
 
 def _backward(node: Node, totals: dict[int, Ref], varied: list[int]) -> Node:
-    if any(inner.op.startswith("TensorArray") for inner in ir.walk([node])):
+    if node.op in _HOST_MOVERS:
+        return _moved_back(node, totals, varied)
+    if node.call and node.call.host:
         raise UnimplementedError(
-            "jaxops.gradients cannot pass through a TensorArray; use jax.grad on jaxops.convert",
-            node.name,
-            node.op,
+            "it runs on the host and has no gradient; put stop_gradient on its inputs", node.name, node.op
         )
     # A gradient of a gradient passes through a tape, so the node is recorded once more around that.
     if not node.tapes or -len(node.tapes) in totals:
@@ -101,6 +116,31 @@ def _backward(node: Node, totals: dict[int, Ref], varied: list[int]) -> Node:
     node.tapes[-1].update(varied)
     pull = functools.partial(_pull, list(totals), varied)
     return ir.apply(node, pull, [(node, -len(node.tapes)), *totals.values()], [dtypes.variant] * len(varied))
+
+
+def _moved_back(node: Node, totals: dict[int, Ref], varied: list[int]) -> Node:
+    """The op is run again on the numbers of its elements, which shows where each cotangent belongs."""
+    moved = [index for index in range(len(node.inputs)) if _flows(node, index)]
+    sources = [node.inputs[index] for index in moved]
+    numbers = ir.apply(node, _numbered, sources, [dtypes.int32] * len(moved))
+    inputs = [(numbers, moved.index(i)) if i in moved else ref for i, ref in enumerate(node.inputs)]
+    twin = ir.make(node.op, node.name, inputs, **{**node.attrs, _HOST_MOVERS[node.op]: dtypes.int32})
+
+    def scatter(*given: Any) -> list[Cotangent]:
+        values, places = given[: len(moved)], given[len(moved) :]
+        flat = jnp.zeros(sum(x.size for x in values), values[0].dtype)
+        for place, total in zip(places, places[len(totals) :]):
+            flat = flat.at[place].add(total.arrays[0])
+        numbered = _numbered(*values)
+        return [Cotangent([flat[numbered[moved.index(index)]]]) for index in varied]
+
+    places = [(twin, port) for port in totals]
+    return ir.apply(node, scatter, [*sources, *places, *totals.values()], [dtypes.variant] * len(varied))
+
+
+def _numbered(*values: Any) -> list[Any]:
+    ends = np.cumsum([x.size for x in values])
+    return [jnp.arange(end - x.size, end, dtype=jnp.int32).reshape(x.shape) for x, end in zip(values, ends)]
 
 
 def _pull(ports: list[int], varied: list[int], tape: Tape, *cotangents: Cotangent) -> list[Cotangent]:

@@ -2,14 +2,16 @@
 
 from typing import TYPE_CHECKING
 
+from jaxops.graph.methods import TensorMethods
 from jaxops.schema.dtypes import DType
 
 if TYPE_CHECKING:
     from jaxops.graph.op import Op
+    from jaxops.graph.scope import Scope
 
 
-class Output:
-    """One output of a node."""
+class Output(TensorMethods):
+    """One output of a node. Its methods and operators add nodes; `==` compares identity."""
 
     def __init__(self, op: "Op", index: int) -> None:
         self.op, self.index = op, index
@@ -21,6 +23,17 @@ class Output:
     @property
     def dtype(self) -> DType:
         return self.op._dtypes[self.index]
+
+    @property
+    def _output(self) -> "Output":
+        return self
+
+    def _used_in(self, scope: "Scope", dtype: DType | None = None) -> "Output":
+        """The tensor that a new node of this scope takes, for an input of this type."""
+        return self
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"{self.name!r} has no value until the graph runs; branch with jaxops.ops.cond")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Output) and self.op is other.op and self.index == other.index

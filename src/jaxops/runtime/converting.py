@@ -12,7 +12,8 @@ from jaxops.runtime.function import Convention, Function, Options, Source
 from jaxops.runtime.model import Model, Signature
 from jaxops.runtime.objects import training_trace
 from jaxops.runtime.session import Session
-from jaxops.runtime.trainable import Pattern
+from jaxops.runtime.trainable import Pattern, _guessed
+from jaxops.runtime.variables import graph_variables
 
 Names = Iterable[str | Op | Output] | str | Op | Output
 
@@ -106,8 +107,19 @@ def _cut(
         feeds.distinct(graph, inputs),
         [feeds.tensor(graph, output) for output in outputs],
         [node.op if isinstance(node, Output) else node for node in nodes],
-        given.trainable_variables if isinstance(given, Model) else None,
+        _trainable(graph, given.trainable_variables if isinstance(given, Model) else None),
     )
+
+
+def _trainable(graph: Graph, loaded: frozenset[str] | None) -> frozenset[str] | None:
+    """The trainable variables that came with the graph, and those that were built into it."""
+    if not graph._variables:
+        return loaded
+    built = {variable.handle.op.name: variable.trainable for variable in graph._variables}
+    if loaded is None:
+        specs = [spec for node, spec in graph_variables(graph._def).items() if node not in built]
+        loaded = frozenset(_guessed({spec.name: spec for spec in specs}))
+    return loaded | {name for name, trainable in built.items() if trainable}
 
 
 def _for_training(signature: Signature) -> tuple[Graph, Signature]:
