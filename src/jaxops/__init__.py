@@ -1,41 +1,61 @@
 """TensorFlow's operations on JAX."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from jaxops import errors, raw_ops
-from jaxops.graph import Graph, Op, Output, load_graph
+from jaxops import errors, gen_math_ops, ops, raw_ops
+from jaxops.graph import Graph, Op, Output, Scope, Variable, load_graph
+from jaxops.graph.calling import call_jax
+from jaxops.graph.differentiating import gradients
+from jaxops.graph.minimizing import minimize
+from jaxops.graph.registering import register_op
 from jaxops.kernels import Static, kernel
 from jaxops.runtime.converting import convert
 from jaxops.runtime.function import Function
 from jaxops.runtime.loading import load
 from jaxops.runtime.model import Model, Signature
 from jaxops.runtime.session import Session
+from jaxops.runtime.splitting import split
 from jaxops.runtime.state import State
+
+if TYPE_CHECKING:
+    from jaxops.schema.op_def import OpDef
 
 __all__ = [
     "Function",
     "Graph",
     "Model",
     "Op",
+    "OpDef",
     "Output",
+    "Scope",
     "Session",
     "Signature",
     "State",
     "Static",
+    "Variable",
+    "call_jax",
     "convert",
     "errors",
+    "gen_math_ops",
+    "gradients",
     "kernel",
     "load",
     "load_graph",
+    "minimize",
+    "ops",
     "raw_ops",
+    "register_op",
+    "split",
 ]
 
 # These load on first use, which keeps start-up at JAX's.
-_LAZY_MODULES = ("train",)
+_LAZY_MODULES = ("tpu", "train",)
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name == "OpDef":
+        return importlib.import_module(f"{__name__}.schema.op_def").OpDef
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -27,6 +27,7 @@ from jaxops.kernels import Store
 from jaxops.runtime.ends import likely_outputs, placeholders
 from jaxops.runtime.feeds import Feed
 from jaxops.runtime.variables import graph_variables, object_variables, trainable_cells
+from jaxops.schema import dtypes
 from jaxops.schema.names import suggest
 from jaxops.schema.tensors import format_shape
 
@@ -88,7 +89,12 @@ def _draw(graph: Graph, files: ModelFiles, signature: str | None, named: list[st
     else:
         results = {node for node, _ in program.results}
         items: dict[Hashable, Item] = {
-            node: Item(node.name, node.op, bool(node.host), [ir.source(ref)[0] for ref in node.inputs])
+            node: Item(
+                node.name,
+                node.op,
+                bool(node.host) or dtypes.string in node.dtypes,
+                [ir.source(ref)[0] for ref in node.inputs],
+            )
             for node in [*program.args, *program.nodes]
             if node in results or not (node.forwards or node.op == "NoOp")
         }

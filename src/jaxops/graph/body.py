@@ -42,6 +42,7 @@ class Body(Graph):
                 lambda leaf: None if isinstance(leaf, Op) and not leaf.num_outputs else leaf,
                 function(*self.args),
             )
+        self.structure: Any
         self.returned, self.structure = jax.tree.flatten(returned)
 
     @contextlib.contextmanager

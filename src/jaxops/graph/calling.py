@@ -45,7 +45,7 @@ def call_jax(fn: Callable[..., Any], inputs: Any, scope: Scope | None = None) ->
     scope = scope_for(leaves, scope)
 
     def nested(*arrays: Any) -> Any:
-        return jax.tree.map(jnp.asarray, fn(*structure.unflatten(arrays)))
+        return jax.tree.map(jnp.asarray, fn(*jax.tree.unflatten(structure, arrays)))
 
     with scope._atomic():
         tensors = [as_output(leaf, scope._unnamed()) for leaf in leaves]
@@ -58,7 +58,7 @@ def call_jax(fn: Callable[..., Any], inputs: Any, scope: Scope | None = None) ->
         results, packing = jax.tree.flatten(sample)
         types = [dtypes.as_dtype(result.dtype) for result in results]
         outputs = jax_node(scope, lambda *arrays: jax.tree.leaves(nested(*arrays)), tensors, types, shapes)
-    return packing.unflatten(outputs)
+    return jax.tree.unflatten(packing, outputs)
 
 
 def _inferred(function: Callable[..., Any], tensors: list[Output]) -> tuple[Any, list[PartialShape]]:

@@ -15,6 +15,8 @@ from jaxops.schema.messages import Message
 
 MOST_BOXES = 60
 
+Groups = dict[str, list[Hashable]]  # the keys of the items in each box
+
 
 class Item(NamedTuple):
     """A node, as far as a drawing shows it."""
@@ -72,21 +74,10 @@ def fold(items: Mapping[Hashable, Item]) -> list[Box]:
     groups = _split("", shown, shown)
     if len(groups) > MOST_BOXES:
         groups = _merged(groups)
-    pending = collections.deque(groups)
-    closed: dict[str, list[Hashable]] = {}
-    while pending:
-        name = pending.popleft()
-        keys = groups.pop(name)
-        parts = _split(f"{name}/", keys, shown)
-        is_variable = any(shown[key].name == name and shown[key].op.startswith("Var") for key in keys)
-        is_whole = len(parts) == 1 and name in parts
-        if is_whole or is_variable or "*" in name or len(closed) + len(pending) + len(parts) > MOST_BOXES:
-            closed[name] = keys
-        else:
-            groups |= parts
-            pending.extend(parts)
-    box_of = {}
-    for name, keys in closed.items():
+    while opened := _opened(groups, shown):
+        groups = opened
+    box_of: dict[Hashable, Box] = {}
+    for name, keys in groups.items():
         box_of |= dict.fromkeys(keys, Box(name, [shown[key] for key in keys]))
     for key, item in shown.items():
         box = box_of[key]
@@ -94,9 +85,24 @@ def fold(items: Mapping[Hashable, Item]) -> list[Box]:
     return list(dict.fromkeys(box_of[key] for key in shown))
 
 
-def _split(
-    prefix: str, keys: Iterable[Hashable], items: Mapping[Hashable, Item]
-) -> dict[str, list[Hashable]]:
+def _opened(groups: Groups, items: Mapping[Hashable, Item]) -> Groups | None:
+    """The groups with one more level open, if that fits. Sibling scopes open together, so they look alike."""
+    siblings: dict[str, dict[str, Groups]] = collections.defaultdict(dict)
+    for name, keys in groups.items():
+        is_variable = any(items[key].name == name and items[key].op.startswith("Var") for key in keys)
+        if not (is_variable or "*" in name) and list(parts := _split(f"{name}/", keys, items)) != [name]:
+            siblings[name.rpartition("/")[0]][name] = parts
+    for parent in sorted(siblings, key=lambda name: name.count("/") + bool(name)):
+        fitting = {name: parts for name, parts in siblings[parent].items() if len(parts) < MOST_BOXES // 2}
+        for chosen in (siblings[parent], fitting):
+            if chosen and len(groups) + sum(len(parts) - 1 for parts in chosen.values()) <= MOST_BOXES:
+                return {
+                    n: x for name, keys in groups.items() for n, x in chosen.get(name, {name: keys}).items()
+                }
+    return None
+
+
+def _split(prefix: str, keys: Iterable[Hashable], items: Mapping[Hashable, Item]) -> Groups:
     """The items by the next part of their names."""
     parts = collections.defaultdict(list)
     for key in keys:
@@ -105,12 +111,12 @@ def _split(
     return dict(parts)
 
 
-def _merged(groups: dict[str, list[Hashable]]) -> dict[str, list[Hashable]]:
+def _merged(groups: Groups) -> Groups:
     """Too many at the top level: `Add`, `Add_1` and so on share a box, and then the rest do."""
     series = collections.defaultdict(list)
     for name in groups:
         series[re.sub(r"_?\d+$", "", name)].append(name)
-    merged = collections.defaultdict(list)
+    merged: Groups = collections.defaultdict(list)
     for number, (stem, names) in enumerate(series.items()):
         label = "* (the rest)" if number >= MOST_BOXES - 1 else f"{stem}*" if names[1:] else names[0]
         merged[label] += [key for name in names for key in groups[name]]

@@ -52,7 +52,7 @@ def _calling(
 
 
 def _results(body: Body, op: Op) -> Any:
-    return body.structure.unflatten(op.outputs) if body.results else op
+    return jax.tree.unflatten(body.structure, op.outputs) if body.results else op
 
 
 def _branch(scope: Scope, op: str, selector: Any, callables: Mapping[str, Callable[[], Any]]) -> Any:
@@ -115,7 +115,7 @@ def while_loop(
     inner, count = scope._unnamed().with_no_control_dependencies(), len(leaves)
 
     def call(function: Callable[..., Any], args: Sequence[Output]) -> Any:
-        values = structure.unflatten(args[:count])
+        values = jax.tree.unflatten(structure, args[:count])
         return function(*values) if is_sequence else function(values)
 
     def going(*args: Output) -> Any:
@@ -148,7 +148,7 @@ def while_loop(
         attrs = {"cond": testing.define(captured), "body": stepping.define(captured, returns_captured=True)}
         shapes += [output.shape for output in captured]
         op = _calling(scope, "While", [testing, stepping], [starts + captured], attrs, shapes)
-    return structure.unflatten(op.outputs[:count])
+    return jax.tree.unflatten(structure, op.outputs[:count])
 
 
 class GraphFunction:
@@ -170,7 +170,9 @@ class GraphFunction:
             specs = tuple(self._specs or map(_spec, inputs))
             traced, key = scope._target()._traced, (self, structure, specs)
             if key not in traced:
-                body = Body(scope, self._name, lambda *x: self._function(*structure.unflatten(x)), specs)
+                body = Body(
+                    scope, self._name, lambda *x: self._function(*jax.tree.unflatten(structure, x)), specs
+                )
                 body.finish()
                 traced[key] = body, body.define(_captured([body]))
             body, name = traced[key]
@@ -228,7 +230,8 @@ def with_functions(
     bodies = {}
     for key, (name, item) in callables.items():
         if isinstance(item, GraphFunction):
-            item, own = item._function, specs if item._specs is None else item._specs
+            own = specs if item._specs is None else item._specs
+            item = item._function
         else:
             own = specs
         if own is None:

@@ -59,7 +59,9 @@ def minimize(loss: Any, optimizer: Any, var_list: Any = None, scope: Scope | Non
         def step(value: Any, *arrays: Any) -> list[Any]:
             old, slopes = (dict(zip(names, arrays[n * len(names) :])) for n in (0, 1))
             held = zip(arrays[2 * len(names) :], paths)
-            state = structure.unflatten([jax.random.wrap_key_data(x) if key else x for x, (_, key) in held])
+            state = jax.tree.unflatten(
+                structure, [jax.random.wrap_key_data(x) if key else x for x, (_, key) in held]
+            )
             updates, state = optimizer.update(slopes, state, old, value=jnp.sum(value), grad=slopes)
             new: Any = optax.apply_updates(old, updates)
             return [*(new[name] for name in names), *_stored(state)]

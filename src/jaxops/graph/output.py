@@ -25,6 +25,11 @@ class Output(TensorMethods):
         return self.op._dtypes[self.index]
 
     @property
+    def output(self) -> "Output":
+        """Itself: the tensor on which the methods work."""
+        return self
+
+    @property
     def _output(self) -> "Output":
         return self
 

@@ -271,7 +271,8 @@ def _concat(op: Op, *shapes: Any) -> PartialShape:
     if len(set(map(len, known))) > 1:
         raise ValueError("the ranks must be equal")
     at = _axis(axis, len(known[0]))
-    rest: Any = functools.reduce(merged, [(*shape[:at], None, *shape[at + 1 :]) for shape in known])
+    others: list[PartialShape] = [(*shape[:at], None, *shape[at + 1 :]) for shape in known]
+    rest: Any = functools.reduce(merged, others)
     sizes = [shape and shape[at] for shape in shapes[:-1]]
     return (*rest[:at], None if None in sizes else sum(sizes), *rest[at + 1 :])
 

@@ -132,7 +132,7 @@ def _folded(op: Op, depth: int) -> list[np.ndarray | None]:
     for index, output in enumerate(op._inputs):
         value = partial_value(output, depth)
         if value is None and output.dtype.numpy.kind == "i":
-            value = np.full(shape_of(output), UNKNOWN).astype(output.dtype.numpy)  # type: ignore[type-var, arg-type]
+            value = np.full(filled(shape_of(output) or (), 0), UNKNOWN).astype(output.dtype.numpy)
         if value is None or value.dtype.itemsize < 4 or (index >= moved and (value == UNKNOWN).any()):
             return []
         values.append(value)
