@@ -16,7 +16,7 @@ SCHEMAS = """
 core.example.example core.framework.dataset_options core.framework.graph core.framework.summary
 core.framework.variable core.protobuf.composite_tensor_variant core.protobuf.meta_graph
 core.protobuf.queue_runner core.protobuf.saved_model core.protobuf.tensor_bundle core.protobuf.tpu.topology
-core.util.event core.util.saved_tensor_slice python.training.checkpoint_state
+core.util.event core.util.saved_tensor_slice python.training.checkpoint_state compiler.xla.xla_data
 """.split()  # noqa: SIM905
 
 # Ops that graphs hold but the current TensorFlow no longer registers.
@@ -28,7 +28,9 @@ op { name: "TpuHandleToProtoKey"
      input_arg { name: "uid" type: DT_INT64 } output_arg { name: "proto_keys" type: DT_STRING } }
 """
 
-TEST_OPS = {"Namespace>TestStringOutput", "None"} | dict(inspect.getmembers(test_ops, inspect.isfunction)).keys()
+TEST_OPS = {"Namespace>TestStringOutput", "None"} | dict(
+    inspect.getmembers(test_ops, inspect.isfunction)
+).keys()
 
 
 def schemas():

@@ -4,12 +4,15 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import jax
+
 from jaxops.compiler import tape
 from jaxops.compiler.branches import run_branch
 from jaxops.compiler.dataflow import run_dataflow
 from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.loops import run_loop
 from jaxops.compiler.regions import Run
+from jaxops.compiler.replicas import run_replicas
 from jaxops.kernels.binder import located
 from jaxops.kernels.context import Context, current
 
@@ -54,8 +57,9 @@ def _apply(node: Node, inputs: list[Any], context: Context, run: Run) -> list[An
         if not inputs and node.name in context.constants and node.op == "Const":
             return [context.constants[node.name]]
         if context.tracing:
-            return node.call(context, inputs, node.fold and node.constant)
-        if node.writes:
+            with jax.named_scope(node.name):  # for profiles, and for the compiler's messages
+                return node.call(context, inputs, node.fold and node.constant)
+        if node.writes and not node.bodies:  # a dataset's function locks for itself, on whichever thread
             with context.store.lock:
                 return node.call(context, inputs, True)
         return node.call(context, inputs, True)
@@ -64,6 +68,8 @@ def _apply(node: Node, inputs: list[Any], context: Context, run: Run) -> list[An
             return run_branch(node, inputs, context, run)
         if node.kind is Kind.LOOP:
             return run_loop(node, inputs, context, run)
+        if node.kind is Kind.REPLICAS:
+            return run_replicas(node, inputs, context, evaluate)
         (body,) = node.bodies
         if node.kind is Kind.CALL:
             return run(body, inputs[len(inputs) - len(body.args) :])

@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     BRANCH = enum.auto()  # inputs: the selector, then the arguments; bodies: else and then, or the cases
     LOOP = enum.auto()  # bodies: the condition and the body
     FLOW = enum.auto()  # one of TensorFlow 1's Switch, Merge, Enter and so on, before it is rewritten
+    REPLICAS = enum.auto()  # inputs: each argument, once per replica; bodies: what every replica runs
     DATAFLOW = enum.auto()  # bodies: a program whose FLOW nodes could not be rewritten
 
 

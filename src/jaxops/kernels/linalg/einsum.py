@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops.kernels import Array, kernel, require
+from jaxops.kernels.math.products import contraction
 
 
 def _labels(subscripts: str, extra: int) -> list[int]:
@@ -37,12 +38,13 @@ def einsum(inputs: list[Array], *, equation: str) -> Array:
     output = _labels(right, extra)
     require(set(output) <= set(sizes), f"the output of {equation!r} has a label that no input has")
     distinct, numbers = list(dict.fromkeys(output)), {label: at for at, label in enumerate(sizes)}
-    arguments = [
-        part for x, labels in zip(inputs, operands) for part in (x, [numbers[label] for label in labels])
-    ]
-    result = jnp.einsum(
-        *arguments, [numbers[label] for label in distinct], preferred_element_type=inputs[0].dtype
-    )
+    *given, wanted = ([numbers[label] for label in labels] for labels in (*operands, distinct))
+
+    def usual(*xs: Array) -> Array:
+        arguments = [part for pair in zip(xs, given) for part in pair]
+        return jnp.einsum(*arguments, wanted, preferred_element_type=xs[0].dtype)
+
+    result = contraction(usual, inputs[0], inputs[1], given, wanted) if inputs[1:] else usual(*inputs)
     if distinct == output:
         return result
     places = np.indices(result.shape, sparse=True)

@@ -1,5 +1,7 @@
 """Products of matrices and of vectors."""
 
+from collections.abc import Callable, Sequence
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -11,10 +13,30 @@ def _shapes(a: Array, b: Array) -> str:
     return f"{list(a.shape)} and {list(b.shape)}"
 
 
+def contraction(
+    usual: Callable[..., Array], x: Array, y: Array, labels: Sequence[Sequence[int]], output: Sequence[int]
+) -> Array:
+    """`usual(x, y)`, an Einstein sum with these labels. The TPU has no such product of 64-bit integers."""
+    if x.dtype.kind not in "iu" or x.dtype.itemsize < 8:
+        return usual(x, y)
+    order = list(dict.fromkeys([*output, *labels[0], *labels[1]]))
+
+    def aligned(operand: Array, own: Sequence[int]) -> Array:
+        ordered = jnp.einsum(operand, own, [label for label in order if label in own])
+        return jnp.expand_dims(ordered, [axis for axis, label in enumerate(order) if label not in own])
+
+    def elementwise(x: Array, y: Array) -> Array:
+        return (aligned(x, labels[0]) * aligned(y, labels[1])).sum(range(len(output), len(order)), x.dtype)
+
+    return lax.platform_dependent(x, y, tpu=elementwise, default=usual)
+
+
 @kernel("MatMul", ignores=["grad_a", "grad_b"])
 def mat_mul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
     require(a.ndim == b.ndim == 2, f"a and b must be matrices, not of shapes {_shapes(a, b)}")
-    return lax.dot_general(a, b, (((0 if transpose_a else 1,), (1 if transpose_b else 0,)), ((), ())))
+    numbers = ((0 if transpose_a else 1,), (1 if transpose_b else 0,)), ((), ())
+    labels = (2, 0) if transpose_a else (0, 2), (1, 2) if transpose_b else (2, 1)
+    return contraction(lambda a, b: lax.dot_general(a, b, numbers), a, b, labels, (0, 1))
 
 
 @kernel("SparseMatMul", ignores=["a_is_sparse", "b_is_sparse"])
@@ -27,9 +49,11 @@ def sparse_mat_mul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) 
 def batch_mat_mul(x: Array, y: Array, *, adj_x: bool, adj_y: bool, Tout: np.dtype | None = None) -> Array:
     require(min(x.ndim, y.ndim) >= 2, f"x and y must have rank 2 or more, not shapes {_shapes(x, y)}")
     x, y = (x.mT.conj() if adj_x else x), (y.mT.conj() if adj_y else y)
-    if Tout is not None and x.dtype != y.dtype:
+    if Tout is not None and (x.dtype != y.dtype or Tout == np.int64):
         x, y = x.astype(Tout), y.astype(Tout)
-    return jnp.matmul(x, y, preferred_element_type=Tout)
+    left, right = (list(range(operand.ndim, 2, -1)) for operand in (x, y))
+    labels, output = ([*left, 0, 2], [*right, 2, 1]), [*max(left, right, key=len), 0, 1]
+    return contraction(lambda x, y: jnp.matmul(x, y, preferred_element_type=Tout), x, y, labels, output)
 
 
 @kernel("BatchMatMul", ignores=["grad_x", "grad_y"])
