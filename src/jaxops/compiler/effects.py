@@ -2,10 +2,11 @@
 
 import collections
 import heapq
+from collections.abc import Callable, Sequence
 
 from jaxops.compiler import ir
 from jaxops.compiler.ir import Kind, Node, Program
-from jaxops.kernels.registry import Role
+from jaxops.kernels.registry import Blocks, Role
 
 
 def order_effects(program: Program, ordered: bool = True) -> None:
@@ -25,11 +26,27 @@ def order_effects(program: Program, ordered: bool = True) -> None:
             or ir.touches_variable(node, Role.READ)
             or any(other.reads for other in inner)
         )
-    if ordered and any(node.writes for node in program.nodes):
-        program.nodes = _writers_last(program.nodes)
+    if ordered and may_wait_for_each_other(program.nodes):
+        # What takes from a queue may be waiting for what gives to it, and so for all that this needs.
+        early = set(ir.ancestors(node for node in program.nodes if blocks(node) == "gives"))
+        program.nodes = _by_rank(
+            program.nodes,
+            lambda node: 2 if blocks(node) == "takes" else node.writes * (1 if node in early else 3),
+        )
+    elif ordered and any(node.writes for node in program.nodes):
+        program.nodes = _by_rank(program.nodes, lambda node: node.writes)
 
 
-def _writers_last(nodes: list[Node]) -> list[Node]:
+def blocks(node: Node) -> Blocks:
+    return node.call.kernel.blocks if node.call else None
+
+
+def may_wait_for_each_other(nodes: Sequence[Node]) -> bool:
+    return {"gives", "takes"} <= set(map(blocks, nodes))
+
+
+def _by_rank(nodes: list[Node], rank: Callable[[Node], int]) -> list[Node]:
+    """Of the nodes that could come next, one of the least rank does."""
     position = {node: index for index, node in enumerate(nodes)}
     users = collections.defaultdict(list)
     waiting = dict.fromkeys(nodes, 0)
@@ -38,12 +55,12 @@ def _writers_last(nodes: list[Node]) -> list[Node]:
             if other in position:
                 users[other].append(node)
                 waiting[node] += 1
-    ready = sorted((node.writes, position[node]) for node in nodes if not waiting[node])
+    ready = sorted((rank(node), position[node]) for node in nodes if not waiting[node])
     order = []
     while ready:
         order.append(nodes[heapq.heappop(ready)[1]])
         for user in users[order[-1]]:
             waiting[user] -= 1
             if not waiting[user]:
-                heapq.heappush(ready, (user.writes, position[user]))
+                heapq.heappush(ready, (rank(user), position[user]))
     return order

@@ -1,6 +1,7 @@
 """The passes in order: from a graph, its feeds and its fetches to a program that is ready to run."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator, Sequence
 
@@ -9,13 +10,13 @@ from jaxops.compiler.analysis import analyse
 from jaxops.compiler.clusters import drop_ordinals, extract_clusters
 from jaxops.compiler.collectives import join_collectives
 from jaxops.compiler.effects import order_effects
+from jaxops.compiler.elementwise import ElementFunction
 from jaxops.compiler.frames import Irregular, rewrite_loops
 from jaxops.compiler.gradients import expand_gradients
 from jaxops.compiler.inline import inline_calls
 from jaxops.compiler.ir import Kind, Node, Program
 from jaxops.compiler.mixed_precision import use_bfloat16
 from jaxops.compiler.padding import pad_dynamic_shapes
-from jaxops.compiler.plan import Subroutine
 from jaxops.compiler.prune import prune
 from jaxops.compiler.read import Reader
 from jaxops.compiler.rewrites import rewrite
@@ -53,7 +54,8 @@ def lower(
     """
     with without_gc():
         differentiated = pure or graph._has_gradients
-        reader = Reader(graph, _structured, lambda function: Subroutine(function, store), differentiated)
+        wrap = functools.partial(ElementFunction, store=store, library=graph._functions)
+        reader = Reader(graph, _structured, wrap, differentiated)
         program = _structured(reader.main(feeds, fetches, targets))
         join_collectives(program)
         rewrite(program, store, after_host_ops=pure)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from jaxops.compiler import ir
+from jaxops.compiler.effects import blocks
 from jaxops.compiler.ir import Kind, Node, Ref
 from jaxops.kernels.registry import Role
 from jaxops.kernels.store import CellSpec
@@ -58,13 +59,15 @@ def _needs_cut(node: Node, index: int) -> bool:
 def _earliest(nodes: Sequence[Node], host: set[Node]) -> dict[Node, int]:
     """Even levels are the host's, odd ones the device's."""
     level: dict[Node, int] = {}
-    last_access = 0
+    last_access = last_wait = 0
     for node in nodes:
         least = max((level.get(other, 0) for other in node.control), default=0)
         for index, (producer, _) in enumerate(node.inputs):
             least = max(least, level.get(producer, 0) + (node not in host and _needs_cut(node, index)))
         if node.writes:
             least = max(least, last_access)
+        if blocks(node):  # those that may wait for each other share a stage, or keep their order
+            least = last_wait = max(least + least % 2, last_wait)
         only_orders = node.op == "NoOp" or (node.forwards and least > 0)
         level[node] = least + (least % 2 == (node in host) and (node in host or not only_orders))
         if node.reads or node.writes:

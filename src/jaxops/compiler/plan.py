@@ -8,11 +8,13 @@ import jax
 
 from jaxops.compiler import ir
 from jaxops.compiler.device_stage import CheckFailed, DeviceStage, Untraceable
+from jaxops.compiler.effects import may_wait_for_each_other
 from jaxops.compiler.evaluate import evaluate, run_nodes
 from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.partition import Part, partition
 from jaxops.compiler.regions import Run
+from jaxops.compiler.waiting import run_concurrently
 from jaxops.errors import InvalidArgumentError
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import CURRENT, Context
@@ -23,7 +25,7 @@ from jaxops.kernels.values import is_traced, to_host
 _FEW_NODES = 32
 
 
-def _interpret(part: Part, store: Store, inputs: list[Any], run: Run) -> list[Any]:
+def _interpret(part: Part, store: Store, inputs: list[Any], run: Run, schedule: Any = run_nodes) -> list[Any]:
     """Run nodes one by one on concrete values. If one fails, the cells are as they were."""
     context = Context(store, store.cells, on_host=True)
     values = dict(zip(part.inputs, inputs))
@@ -33,7 +35,7 @@ def _interpret(part: Part, store: Store, inputs: list[Any], run: Run) -> list[An
         matmul_precision(store.precision),
         context.rehearsal() as undo,
     ):
-        run_nodes(part.nodes, values, run)
+        schedule(part.nodes, values, run)
         undo.clear()
     return [values[ref] for ref in part.outputs]
 
@@ -43,6 +45,7 @@ class HostStage:
 
     def __init__(self, part: Part, store: Store, lists_on_host: bool) -> None:
         self.part, self.store = part, store
+        self._schedule = run_concurrently if may_wait_for_each_other(part.nodes) else run_nodes
         self.plans = {
             body: Plan.of(body, store, lists_on_host=lists_on_host or node.kind is Kind.LOOP, nested=True)
             for node in part.nodes
@@ -51,7 +54,7 @@ class HostStage:
         }
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        return _interpret(self.part, self.store, inputs, self._run_body)
+        return _interpret(self.part, self.store, inputs, self._run_body, self._schedule)
 
     def _run_body(self, program: Program, args: Sequence[Any], overrides: Any = None) -> list[Any]:
         return self.plans[program].run(args) if program in self.plans else evaluate(program, args)

@@ -52,7 +52,7 @@ class Reader:
         self,
         graph: Graph,
         finish: Callable[[Program], Program],
-        wrap: Callable[[Program], Callable[..., Any]],
+        wrap: Callable[[Program, FunctionName], Callable[..., Any]],
         differentiated: bool,
     ) -> None:
         self._rules = GradientRules(graph, self.function, self._main_tensor) if differentiated else None
@@ -254,7 +254,7 @@ class Reader:
             return self._graph._callables[value.name]
         program = self.function(value, f"{node.name}/{value.name}")
         node.bodies = [*node.bodies, program]
-        return self._wrap(program)
+        return self._wrap(program, value)
 
 
 def _decoder(node_def: Message, given: Mapping[str, Message]) -> Callable[[opdefs.OpSpec], dict[str, Any]]:

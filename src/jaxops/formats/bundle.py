@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO
 
 import numpy as np
@@ -17,7 +17,7 @@ from jaxops.formats.stored import Checkpoint, Stored, allocate, decoded, encoded
 from jaxops.formats.table import Table
 from jaxops.schema import dtypes, messages
 from jaxops.schema.messages import Message
-from jaxops.schema.tensors import object_array, read_varint
+from jaxops.schema.tensors import object_array, read_varint, varint
 
 VERSION = 1
 CHUNK_BYTES = 4 << 20
@@ -44,6 +44,25 @@ def _unpack_strings(data: bytes, count: int) -> tuple[list[bytes], int]:
     checksum = crc32c(memoryview(data)[position:], lengths_checksum(lengths))
     ends = position + 4 + np.cumsum(lengths, dtype=np.int64)
     return [data[end - length : end] for end, length in zip(ends.tolist(), lengths)], checksum
+
+
+def framed_variants(items: Iterable[bytes]) -> tuple[bytes, int]:
+    """Serialised variants, each between its length and the checksum so far, and the checksum of all."""
+    pieces, checksum = [], 0
+    for item in items:
+        checksum = crc32c(item, crc32c(len(item).to_bytes(8, "little"), checksum))
+        pieces += [varint(len(item)), item, masked(checksum).to_bytes(4, "little")]
+        checksum = crc32c(pieces[-1], checksum)
+    return b"".join(pieces), checksum
+
+
+def _unpack_variants(data: bytes, count: int) -> tuple[list[bytes], int]:
+    items, position = [], 0
+    for _ in range(count):
+        length, position = read_varint(data, position)
+        items.append(data[position : position + length])
+        position += length + 4
+    return items, framed_variants(items)[1]
 
 
 class Bundle(Checkpoint):
@@ -135,7 +154,8 @@ class Bundle(Checkpoint):
                 checksum = self._fill(file, value, 0)
             else:
                 try:
-                    strings, checksum = _unpack_strings(file.read(entry.size), part.size)
+                    unpack = _unpack_variants if dtype is dtypes.variant else _unpack_strings
+                    strings, checksum = unpack(file.read(entry.size), part.size)
                     value = object_array(strings, part.shape)
                 except IndexError:
                     checksum = None

@@ -12,11 +12,11 @@ import numpy as np
 
 from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.formats.access import UNCONFINED, FileAccess, draft_name, is_remote
-from jaxops.formats.bundle import CHUNK_BYTES, VERSION, Bundle, lengths_checksum, shard_name
+from jaxops.formats.bundle import CHUNK_BYTES, VERSION, Bundle, framed_variants, lengths_checksum, shard_name
 from jaxops.formats.checksums import crc32c, masked
 from jaxops.formats.stored import Saved, decoded, encoded, require_storable
 from jaxops.formats.table import write_table
-from jaxops.schema import messages
+from jaxops.schema import dtypes, messages
 from jaxops.schema.messages import Message
 from jaxops.schema.tensors import shape_to_proto, varint
 
@@ -77,7 +77,12 @@ class BundleWriter:
             key = part.key(key)
         entry = messages.BundleEntryProto(dtype=dtype.enum, shape=shape_to_proto(value.shape))
         entry.offset = self._file.tell()
-        entry.crc32c = masked(_write_value(self._file, value))
+        if dtype is dtypes.variant:
+            data, checksum = framed_variants(value.flat)
+            self._file.write(data)
+        else:
+            checksum = _write_value(self._file, value)
+        entry.crc32c = masked(checksum)
         entry.size = self._file.tell() - entry.offset
         _add(self.entries, key, entry)
 

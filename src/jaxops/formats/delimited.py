@@ -2,12 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxops.errors import InvalidArgumentError
 from jaxops.formats.numbers import parse_numbers
+from jaxops.formats.streams import Reader, extended
 from jaxops.schema.tensors import object_array
 
 
@@ -37,6 +39,10 @@ class CsvParser:
         special, comma = rb'\r\n"' if quotes else rb"\r\n", re.escape(delimiter)
         quoted = rb'"((?:[^"]|"")*+)"' if quotes else rb"((?!))"
         self._is_special = re.compile(b"[%s]" % special).search
+        # In a file, a quoted field ends only at a quote that a delimiter or a line end follows.
+        runs = rb'"(?:[^"]++|""|"(?![%s\r\n]|\Z))*+"?|' % comma if quotes else b""
+        field = rb"(?:%s[^%s\r\n]*+)" % (runs, comma)
+        self.record = re.compile(rb"(%s(?:%s%s)*+)(?:\r\n?|\n|\Z)" % (field, comma, field)).match
         self._field = re.compile(
             rb"[\r\n]*+(?:%s|([^%s%s]*+))(?:%s|\Z)" % (quoted, special, comma, comma)
         ).match
@@ -59,6 +65,10 @@ class CsvParser:
                 position = match.end()
             found += [b""] * record.endswith(self.delimiter)
         return [found[at] for at in self.selected if at < len(found)] if self.selected else found
+
+    def fields_in_file(self, record: bytes) -> list[bytes]:
+        """As `fields`, by CSVDataset's rules: an empty line is one empty field."""
+        return self.fields(record) if record else [b""][: not self.selected or not self.selected[0]]
 
     def columns(self, rows: Sequence[Sequence[bytes]]) -> list[np.ndarray]:
         """A vector for each column, from the fields of each record."""
@@ -87,3 +97,25 @@ class CsvParser:
         column = default.ravel().repeat(len(present))
         column[present] = values
         return column
+
+
+class CsvReader(Reader):
+    """The records of a file, each ended by LF, CRLF or CR. A quoted field may hold line ends."""
+
+    def __init__(self, *where: Any, parser: CsvParser) -> None:
+        super().__init__(*where)
+        self._record = parser.record
+
+    def __iter__(self) -> Iterator[bytes]:
+        source, data, at, more = self._chunks(), b"", 0, True
+        while more or at < len(data):
+            match = self._record(data, at)
+            assert match is not None
+            if more and match.end() == len(data):  # it may go on in the next chunk
+                held = len(data) - at
+                data, at = extended(data[at:], source, 2 * held + 1), 0
+                more = len(data) > held
+                continue
+            self.offset += match.end() - at
+            at = match.end()
+            yield match[1]

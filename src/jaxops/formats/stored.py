@@ -26,7 +26,7 @@ class Stored(NamedTuple):
 
 
 class Saved(NamedTuple):
-    """A tensor, or a slice of one, to be written."""
+    """A tensor, or a slice of one, to be written. A variant is a serialised VariantTensorDataProto."""
 
     name: str
     value: np.ndarray
@@ -43,7 +43,7 @@ def decoded(name: bytes) -> str:
 
 
 def require_storable(name: str, dtype: DType) -> None:
-    if dtype in (dtypes.variant, dtypes.resource):
+    if dtype is dtypes.resource:
         raise UnimplementedError(f"{name!r} is a {dtype}, whose stored form is private to TensorFlow")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -78,6 +78,21 @@ class Context:
 
 
 CURRENT: contextvars.ContextVar[Context | None] = contextvars.ContextVar("jaxops_context", default=None)
+
+
+class Waiter:
+    """Links an op that may block to the run that started it, which has other ops to get on with."""
+
+    def __init__(self, waits: Callable[[], None]) -> None:
+        self.waits, self.cancelled = waits, False
+        self.wake: Callable[[], None] = lambda: None
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.wake()
+
+
+WAITER: contextvars.ContextVar[Waiter | None] = contextvars.ContextVar("jaxops_waiter", default=None)
 
 
 def current() -> Context:

@@ -9,7 +9,7 @@ import threading
 import typing
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -38,6 +38,7 @@ Offset = Annotated[Any, Role.OFFSET]
 Shaped = Annotated[Any, Role.SHAPED]
 ReadCell = Annotated[Cell, Role.READ]
 Placement = bool | str | Callable[[Attrs], bool | str]
+Blocks = Literal["gives", "takes"] | None
 NumPyLike = Any  # the `xp` of a kernel: numpy or jax.numpy
 
 # Keywords that the binder supplies itself.
@@ -80,6 +81,7 @@ class Kernel:
     owns: Callable[[str, Attrs], CellSpec] | None
     forwards: bool
     light: bool
+    blocks: Blocks = None
 
     @functools.cached_property
     def _parameters(self) -> tuple[list[inspect.Parameter], list[inspect.Parameter]]:
@@ -130,6 +132,7 @@ def kernel(
     owns: Callable[[str, Attrs], CellSpec] | None = None,
     forwards: bool = False,
     light: bool = False,
+    blocks: Blocks = None,
 ) -> Callable[[F], F]:
     """Register a function as the kernel of these ops.
 
@@ -142,12 +145,15 @@ def kernel(
     owns: gives, from a node's name and attributes, the cell that arrives as the keyword `cell`.
     forwards: the outputs are the inputs themselves, untouched.
     light: it only passes values around, so it runs wherever they are and is not worth a compilation.
+    blocks: it may wait for another op of the same run, as it "gives" to a queue or "takes" from one.
     """
 
     def register(function: F) -> F:
         for op in ops:
             opdefs.get(op)
-            _kernels[op] = Kernel(op, function, host, tuple(ignores), owns, forwards, light or forwards)
+            _kernels[op] = Kernel(
+                op, function, host, tuple(ignores), owns, forwards, light or forwards, blocks
+            )
         return function
 
     return register

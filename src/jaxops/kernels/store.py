@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 from jaxops.errors import InvalidArgumentError
 from jaxops.formats.access import UNCONFINED, FileAccess
@@ -26,6 +26,9 @@ class CellSpec(NamedTuple):
 
 class Store:
     """A session's state and settings. A kernel gets it by asking for the keyword `store`."""
+
+    # Computes one tensor of a GraphDef, given feeds by name. The compiler provides it, in `embedded`.
+    run_graph: ClassVar[Callable[["Store", Any, str, Mapping[str, Any]], Any]]
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-from jaxops.compiler import ir, validate
+from jaxops.compiler import embedded, ir, validate  # noqa: F401 (it completes the Store)
 from jaxops.compiler.explain import describe
 from jaxops.compiler.lower import lower, without_gc
 from jaxops.compiler.plan import Plan

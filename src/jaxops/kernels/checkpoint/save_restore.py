@@ -13,7 +13,8 @@ from jaxops.formats.checkpoints import open_checkpoint
 from jaxops.formats.slices import Slice
 from jaxops.formats.stored import Saved, decoded
 from jaxops.kernels import Array, Store, kernel, require
-from jaxops.schema.dtypes import DType
+from jaxops.kernels.values import boxed
+from jaxops.schema.dtypes import DType, variant
 
 WRITES, READS = "it writes files", "it reads files"
 
@@ -37,7 +38,7 @@ def _named_slices(names: Array, specs: Array, count: int) -> list[tuple[str, Sli
 def _saved(names: Array, specs: Array, values: list[Array], types: tuple[DType, ...]) -> list[Saved]:
     saved = []
     for (name, part), value, dtype in zip(_named_slices(names, specs, len(values)), values, types):
-        value = np.asarray(value)
+        value = np.asarray(boxed(value))
         if part:
             require(
                 part.shape == value.shape,
@@ -45,6 +46,14 @@ def _saved(names: Array, specs: Array, values: list[Array], types: tuple[DType, 
             )
         saved.append(Saved(name, value, dtype, part))
     return saved
+
+
+def _converted(value: np.ndarray, dtype: DType, storing: bool) -> np.ndarray:
+    if dtype is not variant:
+        return value
+    from jaxops.kernels.parsing import variants  # it loads the families that define them
+
+    return (variants.to_stored if storing else variants.from_stored)(value, dtype)
 
 
 def _require_vectors(names: Array, specs: Array) -> None:
@@ -65,7 +74,7 @@ def save_v2(
     saved = _saved(tensor_names, shape_and_slices, tensors, dtypes)
     with writing_bundle(single_string(prefix, "prefix"), store.files) as writer:
         for tensor in saved:
-            writer.add(tensor)
+            writer.add(tensor._replace(value=_converted(tensor.value, tensor.dtype, storing=True)))
 
 
 @kernel("SaveSlices", host=WRITES)
@@ -98,7 +107,7 @@ def restore_v2(
     checkpoint = open_checkpoint(single_string(prefix, "prefix"), store.files)
     for (name, _), dtype in zip(wanted, dtypes):  # fail before the long part
         checkpoint.describe(name, dtype)
-    return [checkpoint.read(name, part) for name, part in wanted]
+    return [_converted(checkpoint.read(*each), t, storing=False) for each, t in zip(wanted, dtypes)]
 
 
 @kernel("Restore", "RestoreSlice", host=READS, ignores=["preferred_shard"])  # only a hint at where to look

@@ -1,27 +1,41 @@
-"""The variants that can be serialised: composite and ragged tensors, in TensorFlow's encoding."""
+"""The variants that can be serialised: composite, ragged and sparse tensors, in TensorFlow's encoding."""
 
 import math
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from jaxops.errors import UnimplementedError
+from jaxops.errors import DataLossError, UnimplementedError
 from jaxops.formats.wire import packed_strings
 from jaxops.kernels import Variant, require
 from jaxops.kernels.control.containers import Composite
 from jaxops.kernels.ragged.variants import Ragged
+from jaxops.kernels.sparse.storing import Wrapped
 from jaxops.kernels.values import boxed, unboxed
 from jaxops.schema import dtypes, messages, tensors
+from jaxops.schema.dtypes import DType
 from jaxops.schema.messages import Message
 
-_COMPOSITE, _RAGGED = "CompositeTensorVariant", "RaggedTensorVariant"
+_COMPOSITE, _RAGGED, _TENSOR = "CompositeTensorVariant", "RaggedTensorVariant", "tensorflow::Tensor"
+
+
+class Encoded(Variant):
+    """A serialised VariantTensorDataProto, such as an iterator's position, which its consumer decodes."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
 
 
 def _encoded(value: Any) -> bytes:
+    if isinstance(value, Encoded):
+        return value.data
     if isinstance(value, Composite):
         name, metadata, parts = _COMPOSITE, value.metadata, [*value.components]
     elif isinstance(value, Ragged):
         name, metadata, parts = _RAGGED, b"", [*value.nested_splits, value.values]
+    elif isinstance(value, Wrapped):
+        name, metadata, parts = _TENSOR, b"", [value.tensor]
     else:
         raise UnimplementedError(f"a {type(value).__name__} cannot be serialised")
     protos = [
@@ -34,12 +48,16 @@ def _encoded(value: Any) -> bytes:
 
 
 def _decoded(data: Message) -> Variant:
-    known = data.type_name == _COMPOSITE or (data.type_name == _RAGGED and data.tensors)
+    if data.type_name.endswith("::Iterator"):
+        return Encoded(data.SerializeToString())
+    known = data.type_name == _COMPOSITE or (data.type_name in (_RAGGED, _TENSOR) and data.tensors)
     require(known, f"a serialised {data.type_name!r} cannot be read", UnimplementedError)
     parts = [
         unboxed(from_proto(part)) if part.dtype == dtypes.variant.enum else tensors.tensor_from_proto(part)
         for part in data.tensors
     ]
+    if data.type_name == _TENSOR:
+        return Wrapped(parts[0])
     return (
         Composite(tuple(parts), data.metadata)
         if data.type_name == _COMPOSITE
@@ -55,6 +73,23 @@ def to_proto(tensor: Any) -> Message:
         tensor_shape=tensors.shape_to_proto(tensor.shape),
         tensor_content=packed_strings(content),
     )
+
+
+def to_stored(tensor: np.ndarray, dtype: DType) -> np.ndarray:
+    """A tensor as a checkpoint takes it."""
+    return (
+        tensors.object_array(map(_encoded, tensor.flat), tensor.shape) if dtype is dtypes.variant else tensor
+    )
+
+
+def from_stored(tensor: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype is not dtypes.variant:
+        return tensor
+    try:
+        items = list(map(messages.VariantTensorDataProto.FromString, tensor.flat))
+    except DecodeError:
+        raise DataLossError("a variant in the checkpoint is corrupt") from None
+    return tensors.object_array(map(_decoded, items), tensor.shape)
 
 
 def from_proto(proto: Message) -> np.ndarray:

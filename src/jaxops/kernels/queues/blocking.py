@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxops.errors import CancelledError, DeadlineExceededError
 from jaxops.kernels import Resource, require
+from jaxops.kernels.context import WAITER
 from jaxops.kernels.values import boxed
 
 BLOCKS = "it waits for other threads"
@@ -32,11 +33,21 @@ class Blocking(Resource):
 
     def wait(self, ready: Callable[[], object], deadline: float | None) -> None:
         left = None if deadline is None else deadline - time.monotonic()
-        in_time = self.changed.wait_for(lambda: self._abandoned or ready(), left)
+        waiter = WAITER.get()
+        if waiter and not ready():
+            waiter.wake = self._wake
+            waiter.waits()
+        in_time = self.changed.wait_for(
+            lambda: self._abandoned or (waiter and waiter.cancelled) or ready(), left
+        )
+        require(not (waiter and waiter.cancelled), "another op of the run failed", CancelledError)
         require(not self._abandoned, "the session was closed", CancelledError)
         require(in_time, f"timed out waiting for {self.name!r}", DeadlineExceededError)
 
-    def close(self) -> None:
+    def _wake(self) -> None:
         with self.changed:
-            self._abandoned = True
             self.changed.notify_all()
+
+    def close(self) -> None:
+        self._abandoned = True
+        self._wake()

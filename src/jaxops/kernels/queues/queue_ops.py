@@ -124,19 +124,25 @@ def _dequeue_many(
     return handle.dequeue_many(one(n, "n"), up_to, timeout_ms)
 
 
-kernel("QueueEnqueue", "QueueEnqueueV2", host=BLOCKS)(functools.partial(_enqueue, False))
-kernel("QueueEnqueueMany", "QueueEnqueueManyV2", host=BLOCKS)(functools.partial(_enqueue, True))
-kernel("QueueDequeueMany", "QueueDequeueManyV2", host=BLOCKS)(functools.partial(_dequeue_many, False))
-kernel("QueueDequeueUpTo", "QueueDequeueUpToV2", host=BLOCKS)(functools.partial(_dequeue_many, True))
+kernel("QueueEnqueue", "QueueEnqueueV2", host=BLOCKS, blocks="gives")(functools.partial(_enqueue, False))
+kernel("QueueEnqueueMany", "QueueEnqueueManyV2", host=BLOCKS, blocks="gives")(
+    functools.partial(_enqueue, True)
+)
+kernel("QueueDequeueMany", "QueueDequeueManyV2", host=BLOCKS, blocks="takes")(
+    functools.partial(_dequeue_many, False)
+)
+kernel("QueueDequeueUpTo", "QueueDequeueUpToV2", host=BLOCKS, blocks="takes")(
+    functools.partial(_dequeue_many, True)
+)
 
 
-@kernel("QueueDequeue", "QueueDequeueV2", host=BLOCKS)
+@kernel("QueueDequeue", "QueueDequeueV2", host=BLOCKS, blocks="takes")
 def dequeue(handle: Queue, *, component_types: Types, timeout_ms: int) -> Element:
     handle.require_types(component_types)
     return handle.dequeue(timeout_ms)
 
 
-@kernel("QueueClose", "QueueCloseV2", host=BLOCKS)
+@kernel("QueueClose", "QueueCloseV2", host=BLOCKS, blocks="gives")
 def close(handle: Queue, *, cancel_pending_enqueues: bool) -> None:
     handle.shut(cancel_pending_enqueues)
 

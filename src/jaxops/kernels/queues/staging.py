@@ -108,7 +108,11 @@ def _on_area(kind: str, *ops: str) -> Callable[[Callable[..., Any]], Callable[..
                 store.shared(key, Area, lambda: Area(capacity, memory_limit, store.timeout)), dtypes, *inputs
             )
 
-        kernel(*ops, host=BLOCKS)(bound)
+        for op in ops:
+            takes = "Unstage" in op or op.endswith("Peek")
+            kernel(op, host=BLOCKS, blocks="takes" if takes else "gives" if op.endswith("Stage") else None)(
+                bound
+            )
         return function
 
     return register

@@ -1,0 +1,1 @@
+"""tf.data: datasets, which describe sequences, and the iterators that run them."""

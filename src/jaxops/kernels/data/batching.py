@@ -1,0 +1,212 @@
+"""Datasets that join elements into batches, and split them again."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxops import limits
+from jaxops.errors import DataLossError, InvalidArgumentError
+from jaxops.kernels import Array, require
+from jaxops.kernels.array.arguments import require_rank
+from jaxops.kernels.data.dataset import (
+    INFINITE,
+    UNKNOWN,
+    Cursor,
+    Dataset,
+    Transformed,
+    dataset,
+    pull,
+    require_parallelism,
+)
+from jaxops.kernels.data.elements import Element, as_array, batched, height
+from jaxops.kernels.data.prefetching import Prefetch
+from jaxops.schema import dtypes, tensors
+
+
+@dataset("BatchDataset", "BatchDatasetV2")
+class Batch(Transformed):
+    batch_size: int
+    drop_remainder: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.batch_size > 0, f"batch_size = {self.batch_size} is not positive")
+
+    def join(self, elements: list[Element]) -> Element:
+        return batched(elements)
+
+    def step(self, at: Cursor) -> Element | None:
+        elements = list(itertools.islice(at.input or (), self.batch_size))
+        if len(elements) < self.batch_size:
+            at.input = None
+            if self.drop_remainder or not elements:
+                return None
+        return self.join(elements)
+
+    def cardinality(self) -> int:
+        size = self.input_dataset.cardinality()
+        return (
+            size
+            if size < 0
+            else (size + (self.batch_size - 1) * (not self.drop_remainder)) // self.batch_size
+        )
+
+    def get(self, index: int) -> Element:
+        stop = min((index + 1) * self.batch_size, self.input_dataset.cardinality())
+        return self.join([self.input_dataset.get(at) for at in range(index * self.batch_size, stop)])
+
+
+@dataset("ParallelBatchDataset", ignores=["deterministic"])  # it always is
+def parallel_batch(
+    input_dataset: Dataset, batch_size: int, num_parallel_calls: int, drop_remainder: bool
+) -> Dataset:
+    require_parallelism(num_parallel_calls)
+    return Prefetch(Batch(input_dataset, batch_size, drop_remainder), num_parallel_calls)
+
+
+def _bounds(arrays: list[np.ndarray], shape: list[int], too_large: type = InvalidArgumentError) -> list[int]:
+    """The shape that holds all of these, which is `shape` wherever that is not -1."""
+    found = {array.shape for array in arrays}
+    for own in found:
+        require(len(own) == len(shape), f"an element of shape {list(own)} is not of the rank of {shape}")
+        fits = all(wanted < 0 or dim <= wanted for dim, wanted in zip(own, shape))
+        require(fits, f"an element of shape {list(own)} is larger than {shape}", too_large)
+    return [max(dims) for dims in zip(shape, *found)]
+
+
+class PaddedBatch(Batch):
+    layouts: tuple[tuple[list[int], np.ndarray], ...] = ()
+
+    def join(self, elements: list[Element]) -> Element:
+        batches = []
+        for parts, (shape, filler) in zip(zip(*elements), self.layouts, strict=True):
+            arrays = list(map(as_array, parts))
+            dims = [len(arrays), *_bounds(arrays, shape, DataLossError)]
+            limits.check_tensor_size(dims, filler.itemsize)
+            batches.append(np.full(dims, filler, filler.dtype))
+            for row, array in enumerate(arrays):
+                batches[-1][(row, *map(slice, array.shape), ...)] = array
+        return tuple(batches)
+
+
+@dataset("PaddedBatchDataset", "PaddedBatchDatasetV2")
+def padded_batch(
+    input_dataset: Dataset,
+    batch_size: int,
+    padded_shapes: list[Array],
+    padding_values: list[Array],
+    drop_remainder: bool = False,
+) -> Dataset:
+    fillers = list(map(as_array, padding_values))
+    counts = {len(padded_shapes), len(fillers), len(input_dataset.types or fillers)}
+    require(len(counts) == 1, "there must be a padded shape and a padding value for each component")
+    for shape, filler, dtype in itertools.zip_longest(padded_shapes, fillers, input_dataset.types or ()):
+        require_rank(shape, "a padded shape", 1, 1)
+        require_rank(filler, "a padding value", 0, 0)
+        require(dtype is None or dtype.numpy == filler.dtype, f"a padding value is not of type {dtype}")
+    layouts = tuple((shape.tolist(), filler) for shape, filler in zip(padded_shapes, fillers))
+    return PaddedBatch(input_dataset, batch_size, drop_remainder, layouts)
+
+
+class SparseBatch(Batch):
+    row_shape: tuple[int, ...] = ()
+
+    def join(self, elements: list[Element]) -> Element:
+        from jaxops.kernels.sparse.storing import serialize
+
+        arrays = [as_array(element[0]) for element in elements]
+        shape = np.array([len(arrays), *_bounds(arrays, list(self.row_shape))], np.int64)
+        places = [np.argwhere(np.ones((1, *array.shape), bool)) for array in arrays]
+        for row, place in enumerate(places):
+            place[:, 0] = row
+        values = np.concatenate([array.ravel() for array in arrays])
+        (dtype,) = self.input_dataset.types or [tensors.default_dtype(values)]
+        return (serialize(np.concatenate(places), values, shape, T=dtype, out_type=dtypes.variant),)
+
+
+@dataset("DenseToSparseBatchDataset", "ExperimentalDenseToSparseBatchDataset")
+def sparse_batch(input_dataset: Dataset, batch_size: int, row_shape: Array) -> Dataset:
+    require_rank(row_shape, "row_shape", 1, 1)
+    require(len(input_dataset.types or [None]) == 1, "the elements must have one component")
+    require((row_shape >= -1).all(), f"row_shape = {row_shape.tolist()} has a dimension under -1")
+    return SparseBatch(input_dataset, batch_size, False, tuple(row_shape.tolist()))
+
+
+@dataset("UnbatchDataset", "ExperimentalUnbatchDataset")
+class Unbatch(Transformed):
+    def state(self) -> dict[str, Any]:
+        return {"batch": (), "row": 0, "rows": 0}
+
+    def step(self, at: Cursor) -> Element | None:
+        while at.row == at.rows:
+            if (batch := pull(at)) is None:
+                return None
+            at.rows, at.row, at.batch = height(batch), 0, batch
+        at.row += 1
+        return tuple([part[at.row - 1] for part in at.batch])
+
+    def cardinality(self) -> int:
+        size = self.input_dataset.cardinality()
+        rows = next((shape[0] for shape in self.input_dataset.shapes or () if shape and shape[0]), None)
+        return size if size < 0 else size * rows if rows else UNKNOWN
+
+
+@dataset(
+    "RebatchDataset", "ExperimentalRebatchDataset", ignores=["use_fallback"]
+)  # TensorFlow reads it no more
+class SplitBatch(Transformed):
+    """Each batch becomes `num_replicas` of them, of which the last may be short or empty."""
+
+    num_replicas: int
+
+    def __post_init__(self) -> None:
+        require(self.num_replicas > 0, f"num_replicas = {self.num_replicas} is not positive")
+
+    def state(self) -> dict[str, Any]:
+        return {"batch": (), "piece": 0}
+
+    def step(self, at: Cursor) -> Element | None:
+        if not at.piece:
+            if (batch := pull(at)) is None:
+                return None
+            require(all(map(np.ndim, batch)), "each component must have at least one dimension")
+            at.batch = batch
+        piece, at.piece = at.piece, (at.piece + 1) % self.num_replicas
+        sizes = [-(-len(part) // self.num_replicas) for part in at.batch]
+        return tuple(part[piece * size : (piece + 1) * size] for part, size in zip(at.batch, sizes))
+
+
+@dataset("RebatchDatasetV2")
+class Rebatch(Transformed):
+    batch_sizes: Array
+    drop_remainder: bool
+
+    def __post_init__(self) -> None:
+        fits = self.batch_sizes.ndim <= 1 and self.batch_sizes.size and self.batch_sizes.min() >= 0
+        require(fits, "batch_sizes must be a scalar or a vector, and not negative")
+
+    def state(self) -> dict[str, Any]:
+        return {"rest": None, "turn": 0}
+
+    def step(self, at: Cursor) -> Element | None:
+        wanted = int(self.batch_sizes.flat[at.turn])
+        pieces: list[Element] = []
+        while wanted or not pieces:
+            if at.rest is None or (wanted and not len(at.rest[0])):
+                if (batch := pull(at)) is None:
+                    break
+                height(batch)
+                at.rest = batch
+            pieces.append(tuple(part[:wanted] for part in at.rest))
+            at.rest = tuple(part[wanted:] for part in at.rest)
+            wanted -= len(pieces[-1][0])
+        at.turn = (at.turn + 1) % self.batch_sizes.size
+        if not pieces or (wanted and self.drop_remainder):
+            at.rest = None
+            return None
+        for parts in zip(*pieces):
+            require(len({part.shape[1:] for part in parts}) == 1, "the batches differ in their rows' shapes")
+        return tuple(map(np.concatenate, zip(*pieces)))
+
+    def cardinality(self) -> int:
+        return INFINITE if self.input_dataset.cardinality() == INFINITE else UNKNOWN
