@@ -134,6 +134,18 @@ def test_higher_orders_through_a_loop_and_inside_a_function(scope):
     assert run(scope, orders + inner) == [16, 32, 48, 48, 12, 9]
 
 
+def test_a_loop_that_grows_writes_and_runs_host_ops(scope):
+    v, letters = Variable([1.0, 2.0], scope), Variable(0, scope)
+
+    def grow(y):
+        letters.assign_add(ops.string_length(ops.as_string(y[0])))
+        return ops.concat_v2([y, y[-2:] * v], 0)
+
+    (grad,) = gradients(ops.while_loop(lambda y: ops.size(y) < 6, grow, v), v)
+    got = run(scope, [grad, letters.read(scope.with_control_dependencies(grad))], pure=False)
+    assert (got[0].tolist(), got[1]) == ([6, 17], 16)
+
+
 def test_the_forward_pass_runs_once_with_one_dropout_mask(scope):
     traces = []
     x = ops.placeholder(scope, dtype="float32", shape=[100])
@@ -186,6 +198,23 @@ def test_minimize_on_a_loaded_graph_follows_tensorflow(use_resource):
         for _ in range(3):
             session.run(theirs), ours.run(train)
         assert_same(ours.run(loss.name), session.run(loss))
+
+
+def test_a_model_trained_by_minimize_saves_for_tensorflow(tmp_path):
+    module = tf.Module()
+    module.w = tf.Variable(W)
+    module.f = tf.function(lambda x: x @ module.w, input_signature=[tf.TensorSpec([4, 3])])
+    tf.saved_model.save(module, tmp_path / "before", module.f)
+    model = jaxops.load(tmp_path / "before")
+    (x,), (y,) = (
+        list(side.values()) for side in (model.default_signature().inputs, model.default_signature().outputs)
+    )
+    train = minimize(model.graph.tensor(y.name), optax.sgd(1.0, 0.9))
+    model.session.run(model.graph.initializer())
+    model.session.run(train, {x.name: X})
+    model.save(tmp_path / "after")
+    assert_same(tf.saved_model.load(tmp_path / "after").w.numpy(), W - X.sum(0)[:, None])
+    assert b"_Jax" not in (tmp_path / "after/saved_model.pb").read_bytes()
 
 
 def test_minimize_refuses_a_loss_without_variables(scope):

@@ -20,6 +20,8 @@ def conv(x, channels):
         ([None, (3, 4)], ops.mat_mul, (None, 4)),
         ([(None, 7, 2, 3), (3, 4)], lambda a, b: a @ b, (None, 7, 2, 4)),
         ([(None, 9, 9, 3)], lambda x: conv(x, 3), (None, 4, 4, 5)),
+        ([(None, 513, 513, 3)], lambda x: conv(x, 3), (None, 256, 256, 5)),
+        ([(None, None, None, 3)], lambda x: conv(x, 3), (None, None, None, 5)),
         ([(2, None, None, 3)], lambda x: conv(x, 3), (2, None, None, 5)),
         ([(None, 4, 6)], lambda x: x.reshape([-1, 24]), (None, 24)),
         ([(None, 4, 6)], lambda x: x.reshape([ops.shape(x)[0], ops.shape(x)[1] * 6]), (None, 24)),
@@ -51,6 +53,7 @@ def test_static_shapes(scope, shapes, build, expected):
         ([(None, 5)], lambda x: ops.mean(x, 2)),
         ([(None, 5), (None, 4)], lambda a, b: ops.concat_v2([a, b], 0)),
         ([(2, 3)], ops.cholesky),
+        ([()], lambda x: ops.fill([2, -1], x)),
     ],
 )
 def test_a_sure_mismatch_is_refused_and_adds_nothing(scope, shapes, build):

@@ -110,12 +110,27 @@ def _backward(node: Node, totals: dict[int, Ref], varied: list[int]) -> Node:
         raise UnimplementedError(
             "it runs on the host and has no gradient; put stop_gradient on its inputs", node.name, node.op
         )
+    for body in node.bodies:
+        _shield_host_ops(body)
     # A gradient of a gradient passes through a tape, so the node is recorded once more around that.
     if not node.tapes or -len(node.tapes) in totals:
         node.tapes = [*node.tapes, set()]
     node.tapes[-1].update(varied)
     pull = functools.partial(_pull, list(totals), varied)
     return ir.apply(node, pull, [(node, -len(node.tapes)), *totals.values()], [dtypes.variant] * len(varied))
+
+
+def _shield_host_ops(program: Program) -> None:
+    """A branch or loop is differentiated whole, but a host op within needs plain values."""
+    for node in program.nodes:
+        for body in node.bodies:
+            _shield_host_ops(body)
+        if node.call and (node.call.host or dtypes.string in node.dtypes):
+            gives_floats = any(dtype and dtype.is_inexact for dtype in node.dtypes)
+            for index, ref in enumerate(() if gives_floats else node.inputs):
+                if (dtype := ir.dtype_of(ref)) and dtype.is_inexact and ref[0].op != "StopGradient":
+                    node.inputs[index] = ir.make("StopGradient", node.name, [ref], T=dtype), 0
+    program.sort()
 
 
 def _moved_back(node: Node, totals: dict[int, Ref], varied: list[int]) -> Node:

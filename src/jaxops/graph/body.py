@@ -125,7 +125,7 @@ class Body(Graph):
         digest = hashlib.sha256(function.SerializeToString(deterministic=True)).hexdigest()
         name = function.signature.name = f"{self._name}_{digest[:12]}"
         if name not in self._functions:
-            self._root._def.library.function.append(function)
+            self._root._writable().library.function.append(function)
             self._functions[name] = self._root._def.library.function[-1]
         return name
 

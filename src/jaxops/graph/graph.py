@@ -40,6 +40,7 @@ class Graph:
         self._gradients: dict[str, SavedGradient] = {}  # by a node's `_gradient_op_type`
         self._callables: dict[str, Callable[..., Any]] = {}  # what the `f` of a _JaxCall node names
         self._has_gradients = any(node.op == opdefs.GRADIENTS for node in _with_functions(self._def))
+        self._is_borrowed = graph_def is not None
         self._root = self  # for a function's body, the graph whose library it joins
         self._variables: list[Variable] = []
         self._initializer: Op | None = None
@@ -120,6 +121,14 @@ class Graph:
 
         return draw(sketch(self))
 
+    def _writable(self) -> Message:
+        """The GraphDef, to add to. The one first given is left as it was, for the model that owns it."""
+        if self._is_borrowed:
+            self._def, self._is_borrowed = self.as_graph_def(), False
+            for op, node in zip(self._ops.values(), self._def.node):
+                op.node_def = node
+        return self._def
+
     def _unique(self, name: str) -> str:
         """`name`, then `name_1`, `name_2` and so on."""
         count = self._name_counts.get(name, 0)
@@ -144,7 +153,7 @@ class Graph:
         """Forget the nodes after the first `size`."""
         while len(self._ops) > size:
             self._ops.popitem()
-        del self._def.node[size:]
+        del self._writable().node[size:]
         self._name_counts.clear()
         self._traced.clear()
         self._control_users = None
@@ -152,7 +161,7 @@ class Graph:
     @contextlib.contextmanager
     def _atomic(self) -> Iterator[None]:
         """Whatever is added within is taken back if an error follows."""
-        library = self._root._def.library.function
+        library = self._root._writable().library.function
         nodes, functions, variables = len(self._ops), len(library), len(self._variables)
         try:
             yield

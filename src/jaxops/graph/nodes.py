@@ -140,7 +140,7 @@ def _stored(
     for attr in spec.function_attrs if spec.name != opdefs.JAX_CALL else ():
         for function in attrs[attr] if isinstance(attrs[attr], tuple) else [attrs[attr]]:
             _require_function(graph, function)
-    node = graph._def.node.add(name=name, op=spec.name, input=names, device=scope._device)
+    node = graph._writable().node.add(name=name, op=spec.name, input=names, device=scope._device)
     stored = node.attr
     for key, value in attrs.items():
         attr_type = spec.attrs[key].type

@@ -64,10 +64,12 @@ def _axis(axis: Any, rank: int) -> int:
     return axis % rank
 
 
-def _as_shape(vector: Output) -> PartialShape:
+def _as_shape(vector: Output, least: int = 0) -> PartialShape:
     """The shape that a tensor spells out."""
     value, shape = partial_value(vector), shape_of(vector)
     if value is not None:
+        if ((value < least) & (value != UNKNOWN)).any():
+            raise ValueError(f"{value.tolist()} is not a shape")
         return tuple(None if size == UNKNOWN else int(size) for size in value.flat)
     return (None,) * shape[0] if shape and shape[0] is not None and shape[0] < 256 else None
 
@@ -197,10 +199,10 @@ def _reduction(op: Op, shape: PartialShape, _: PartialShape) -> PartialShape:
 
 @rule("Reshape")
 def _reshape(op: Op, shape: Any, _: PartialShape) -> PartialShape:
-    wanted: Any = _as_shape(op._inputs[1])
+    wanted: Any = _as_shape(op._inputs[1], least=-1)
     if wanted is None:
         return None
-    if wanted.count(-1) > 1 or any(size is not None and size < -1 for size in wanted):
+    if wanted.count(-1) > 1:
         raise ValueError(f"{format_shape(wanted)} is not a shape")
     missing = None
     if shape is not None and None not in wanted:

@@ -22,8 +22,8 @@ from jaxops.schema import dtypes
 from jaxops.schema.dtypes import DType
 from jaxops.schema.tensors import PartialShape, format_shape
 
-# Sizes that stand in for the unknown ones in turn. The large ones divide by most strides and block sizes.
-STAND_INS = (1, 2**6 * 105, 2**7 * 105)
+# Sizes that stand in for the unknown ones in turn. They suit most strides and block sizes.
+STAND_INS = (1, 24, 96, 6720)
 
 UNKNOWN = -(2**31) + 1  # an unknown element of a partly known shape vector
 _MOVERS = {"Pack": None, "ConcatV2": -1, "StridedSlice": 1, "Cast": 1, "GatherV2": 1, "Unpack": 1, "Slice": 1}
@@ -167,6 +167,13 @@ def filled(shape: Sequence[int | None], size: int) -> tuple[int, ...]:
     return tuple(size if dim is None else dim for dim in shape)
 
 
+class _Rehearsal(Call):
+    """A call whose results are never allocated, so the limit on their size does not apply."""
+
+    def _typed(self, result: Any) -> list[Any]:
+        return self._flat(result)
+
+
 def _by_tracing(op: Op, given: list[Any]) -> list[PartialShape]:
     spec, unknown = op._spec, [None] * len(op._dtypes)
     if not (spec and given and unknown) or None in given or spec.is_stateful or spec.function_attrs:
@@ -176,7 +183,7 @@ def _by_tracing(op: Op, given: list[Any]) -> list[PartialShape]:
         return [*unknown]
     # Strings are only moved by kernels that can be traced, so numbers can stand in for them.
     attrs = {name: dtypes.int32 if value is dtypes.string else value for name, value in op._attrs.items()}
-    call = Call(kernel, attrs)
+    call = _Rehearsal(kernel, attrs)
     if call.host or any(port.kind for port in call.inputs):
         return [*unknown]
     if not all(dtype.is_numeric for dtype in call.input_dtypes + call.output_dtypes):
