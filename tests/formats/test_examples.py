@@ -1,8 +1,11 @@
+import contextlib
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops import errors
+from jaxops.formats.example_scan import Irregular, Scan
 from jaxops.formats.examples import find_entries, read_column
 from jaxops.schema import messages
 
@@ -35,6 +38,46 @@ def rows(records):
 @given(st.lists(EXAMPLE, max_size=5), st.sampled_from([1, 13]))
 def test_examples_round_trip(examples, copies):
     assert rows(list(map(serialized, examples)) * copies) == examples * copies
+
+
+def scanned(records, key, dtype):
+    return [part.tolist() for part in Scan(records).column(key, dtype)]
+
+
+def read(records, key, dtype):
+    return [part.tolist() for part in read_column(find_entries(records, [key])[key], dtype)]
+
+
+@given(st.lists(EXAMPLE, max_size=5))
+def test_a_scan_reads_the_same(examples):
+    records = [
+        b"",
+        *map(serialized, examples),
+        serialized({"bytes_list": [bytes(20_000)], "int64_list": range(900)}),
+    ]
+    for kind, (dtype, _) in KINDS.items():
+        assert scanned(records, kind.encode(), dtype) == read(records, kind.encode(), dtype)
+
+
+def test_a_scan_tells_keys_apart():
+    keys = ["", "\0", "a", "ba", "eight888", "xeight888", "yeight888", "a" * 20, "a" * 9 + "b" + "a" * 10]
+    features = {key: {"int64_list": {"value": [at]}} for at, key in enumerate(keys)}
+    record = messages.Example(features={"feature": features}).SerializeToString()
+    for at, key in enumerate(keys):
+        assert scanned([record] * 2, key.encode(), np.dtype(np.int64))[0] == [at, at]
+
+
+@given(st.randoms(use_true_random=False))
+def test_a_scan_of_damaged_bytes_agrees_or_gives_up(random):
+    good = serialized({"bytes_list": [b"ab", b""], "float_list": [1.0, 2.0], "int64_list": [-1, 300]})
+    for _ in range(10):
+        place = random.randrange(len(good))
+        records = [good, good[:place] + bytes([random.randrange(256)]) + good[place + 1 :]]
+        for kind, (dtype, _) in KINDS.items():
+            with contextlib.suppress(Irregular):
+                assert repr(scanned(records, kind.encode(), dtype)) == repr(
+                    read(records, kind.encode(), dtype)
+                )
 
 
 def test_numbers_that_are_not_packed():

@@ -60,6 +60,8 @@ class _Stage:
         self._static = [ref in static for ref in self.part.inputs]
         self._seen = collections.Counter[Any]()
         self._mappable = not self._is_host
+        # Lists and gradients' tapes are laid out for one compiled program.
+        self._whole = self._is_host or any(node.tapes or dtypes.variant in node.dtypes for node in nodes)
 
     @functools.cached_property
     def _piecemeal(self) -> Plan:
@@ -79,7 +81,7 @@ class _Stage:
 
     def run(self, inputs: list[Any]) -> list[Any]:
         if (
-            self._is_host
+            self._whole
             or self._count(inputs, 1) > _RECURRING
             or (len(self._seen) == 1 and not self._in_numpy)
         ):
@@ -99,8 +101,8 @@ class _Stage:
                     outputs = vectorised(node, [values[ref] for ref in node.inputs], count, context)
                     values.update(((node, port), value) for port, value in enumerate(outputs))
             return [values[ref] for ref in self.part.outputs]
-        if self._mappable and count >= _LEAST_BATCH and (outputs := self._mapped(inputs, count)):
-            return outputs
+        if self._mappable and count >= _LEAST_BATCH and (mapped := self._mapped(inputs, count)):
+            return mapped
         rows = [map(to_host, self.run([row_of(value, row) for value in inputs])) for row in range(count)]
         return [Rows(column) for column in zip(*rows)]
 
@@ -158,6 +160,15 @@ class ElementFunction(Subroutine):
     def ordered(self) -> bool:
         return any(node.writes or (node.call and node.call.owned) for node in ir.walk(self.program.nodes))
 
+    @property
+    def is_identity(self) -> bool:
+        program = self.program
+        return (
+            self.repeatable
+            and [*map(ir.source, program.results)] == [(arg, 0) for arg in program.args]
+            and "Assert" not in self.ops
+        )
+
     def restart(self) -> None:
         """Put the streams of its random ops that have seeds of their own back to their start."""
         for node in ir.walk(self.program.nodes):
@@ -186,7 +197,7 @@ class ElementFunction(Subroutine):
     def for_element(self, *args: Any) -> list[Any]:
         return self._through(args, None)
 
-    def for_batch(self, columns: Sequence[Sequence[Any]], captured: Sequence[Any]) -> list[Sequence[Any]]:
+    def for_batch(self, columns: Sequence[Sequence[Any]], captured: Sequence[Any]) -> list[Any]:
         count = len(columns[0])
         results = self._through([*map(Rows, columns), *captured], count)
         return [value.items if isinstance(value, Rows) else [value] * count for value in results]

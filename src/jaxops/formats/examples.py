@@ -23,7 +23,7 @@ from jaxops.schema.tensors import object_array
 
 FEATURES, FEATURE_LISTS = 1, 2  # the field numbers of the two maps; a SequenceExample's context is the first
 
-_KINDS = {"O": ("bytes_list", 1), "f": ("float_list", 2), "i": ("int64_list", 3)}
+KINDS = {"O": ("bytes_list", 1), "f": ("float_list", 2), "i": ("int64_list", 3)}
 _MARKER = os.urandom(12)
 _FEW = 12  # below this many messages, joining them does not pay
 
@@ -101,7 +101,7 @@ def steps_of(feature_list: bytes | None) -> list[bytes]:
         raise InvalidArgumentError("a feature list is malformed") from None
 
 
-def _numbers(raw: np.ndarray, run_ends: np.ndarray, dtype: np.dtype) -> _Split | None:
+def packed_numbers(raw: np.ndarray, run_ends: np.ndarray, dtype: np.dtype) -> _Split | None:
     """The numbers in packed runs of bytes, and how many come before the end of each run."""
     if dtype.kind == "f":
         return None if (run_ends & 3).any() else (raw.view("<f4"), run_ends >> 2)
@@ -123,17 +123,17 @@ def _short_numbers(features: list[Any], dtype: np.dtype) -> _Split | None:
         return None
     raw, bounds = np.frombuffer(b"".join(features), np.uint8), splits_of(sizes)
     heads = bounds[:-1, None] + np.arange(4)
-    expected = _KINDS[dtype.kind][1] << 3 | 2 | sizes - 2 << 8 | 0x0A << 16 | sizes - 4 << 24
+    expected = KINDS[dtype.kind][1] << 3 | 2 | sizes - 2 << 8 | 0x0A << 16 | sizes - 4 << 24
     if (raw[heads].view("<u4")[:, 0] != expected).any():
         return None
     in_run = np.ones(len(raw), bool)
     in_run[heads] = False
-    return _numbers(raw[in_run], splits_of(sizes - 4), dtype)
+    return packed_numbers(raw[in_run], splits_of(sizes - 4), dtype)
 
 
 def _joined_values(features: list[Any], dtype: np.dtype) -> _Split | None:
     """The values of Features that are all of this type and packed, else None."""
-    parser, marker = _feature_view(_KINDS[dtype.kind][1])
+    parser, marker = _feature_view(KINDS[dtype.kind][1])
     try:
         parsed = parser.FromString(marker.join(features))
     except DecodeError:
@@ -154,12 +154,12 @@ def _joined_values(features: list[Any], dtype: np.dtype) -> _Split | None:
     if dtype.kind == "O":
         return items if isinstance(items, np.ndarray) else object_array(items), splits
     run_ends = splits_of(np.fromiter(map(len, items), np.int64, len(items)))
-    decoded = _numbers(np.frombuffer(b"".join(items), np.uint8), run_ends, dtype)
+    decoded = packed_numbers(np.frombuffer(b"".join(items), np.uint8), run_ends, dtype)
     return decoded and (decoded[0], decoded[1][splits])
 
 
 def _one_at_a_time(features: Sequence[bytes | None], dtype: np.dtype) -> Column:
-    wanted, values, lengths, present = _KINDS[dtype.kind][0], [], [], []
+    wanted, values, lengths, present = KINDS[dtype.kind][0], [], [], []
     for number, data in enumerate(features):
         try:
             feature = messages.Feature.FromString(data or b"")

@@ -1,12 +1,13 @@
 """Datasets that join elements into batches, and split them again."""
 
+import contextlib
 import itertools
 from typing import Any
 
 import numpy as np
 
 from jaxops import limits
-from jaxops.errors import DataLossError, InvalidArgumentError
+from jaxops.errors import DataLossError, OpError
 from jaxops.kernels import Array, require
 from jaxops.kernels.array.arguments import require_rank
 from jaxops.kernels.data.dataset import (
@@ -32,11 +33,26 @@ class Batch(Transformed):
     def __post_init__(self) -> None:
         require(self.batch_size > 0, f"batch_size = {self.batch_size} is not positive")
 
+    @property
+    def fused(self) -> bool:
+        """Whether it is one op with a map. An error then takes the place of the whole batch."""
+        is_one_op = not hasattr(self.input_dataset, "recipe")
+        maps = "MapDataset", "ParallelMapDataset", "ParallelMapDatasetV2"
+        return is_one_op or (type(self) is Batch and self.fuses_with(*maps))
+
     def join(self, elements: list[Element]) -> Element:
         return batched(elements)
 
     def step(self, at: Cursor) -> Element | None:
-        elements = list(itertools.islice(at.input or (), self.batch_size))
+        elements: list[Element] = []
+        try:
+            elements.extend(itertools.islice(at.input or (), self.batch_size))
+        except OpError:
+            for _ in range(self.batch_size - len(elements) - 1 if self.fused else 0):
+                with contextlib.suppress(OpError):
+                    if pull(at) is None:
+                        break
+            raise
         if len(elements) < self.batch_size:
             at.input = None
             if self.drop_remainder or not elements:
@@ -64,13 +80,13 @@ def parallel_batch(
     return Prefetch(Batch(input_dataset, batch_size, drop_remainder), num_parallel_calls)
 
 
-def _bounds(arrays: list[np.ndarray], shape: list[int], too_large: type = InvalidArgumentError) -> list[int]:
+def _bounds(arrays: list[np.ndarray], shape: list[int]) -> list[int]:
     """The shape that holds all of these, which is `shape` wherever that is not -1."""
     found = {array.shape for array in arrays}
     for own in found:
         require(len(own) == len(shape), f"an element of shape {list(own)} is not of the rank of {shape}")
         fits = all(wanted < 0 or dim <= wanted for dim, wanted in zip(own, shape))
-        require(fits, f"an element of shape {list(own)} is larger than {shape}", too_large)
+        require(fits, f"an element of shape {list(own)} is larger than {shape}", DataLossError)
     return [max(dims) for dims in zip(shape, *found)]
 
 
@@ -81,11 +97,11 @@ class PaddedBatch(Batch):
         batches = []
         for parts, (shape, filler) in zip(zip(*elements), self.layouts, strict=True):
             arrays = list(map(as_array, parts))
-            dims = [len(arrays), *_bounds(arrays, shape, DataLossError)]
+            dims = [len(arrays), *_bounds(arrays, shape)]
             limits.check_tensor_size(dims, filler.itemsize)
             batches.append(np.full(dims, filler, filler.dtype))
             for row, array in enumerate(arrays):
-                batches[-1][(row, *map(slice, array.shape), ...)] = array
+                batches[-1][(slice(row, row + 1), *map(slice, array.shape))] = array
         return tuple(batches)
 
 
@@ -149,6 +165,10 @@ class Unbatch(Transformed):
         size = self.input_dataset.cardinality()
         rows = next((shape[0] for shape in self.input_dataset.shapes or () if shape and shape[0]), None)
         return size if size < 0 else size * rows if rows else UNKNOWN
+
+    def get(self, index: int) -> Element:
+        batch, row = divmod(index, self.cardinality() // self.input_dataset.cardinality())
+        return tuple(part[row] for part in self.input_dataset.get(batch))
 
 
 @dataset(

@@ -75,6 +75,7 @@ class Dataset(Variant):
     recipe: Recipe  # absent from one that is only a part of another
     store: Store
     has_effects = False  # apart from those of its functions
+    optimizable = True  # until the options of a pipeline that holds it say otherwise
 
     def start(self) -> Cursor:
         raise NotImplementedError
@@ -94,9 +95,30 @@ class Dataset(Variant):
 
     def at_index(self, index: int) -> Element:
         size = self.cardinality()
+        if type(self).get is Dataset.get:
+            return self.get(index)
         require(size >= 0, "random access needs a known, finite size", FailedPreconditionError)
         require(0 <= index < size, f"index {index} is not in [0, {size})", OutOfRangeError)
         return self.get(index)
+
+    def remade(self, replaced: dict["Dataset", "Dataset"]) -> "Dataset":
+        """The same op on other input datasets."""
+
+        def new(value: object) -> object:
+            if isinstance(value, list):
+                return list(map(new, value))
+            return replaced.get(value, value) if isinstance(value, Dataset) else value
+
+        return self.recipe.make(*map(new, self.recipe.inputs), **self.recipe.attrs)
+
+    @functools.cached_property
+    def simplified(self) -> "Dataset":
+        """Without the maps that change nothing, but hide the cardinality. TensorFlow drops them too."""
+        inputs = self.recipe.datasets()
+        if self.recipe.op == "MapDataset" and getattr(self.recipe.attrs["f"], "is_identity", False):
+            return inputs[0].simplified
+        changed = {each: each.simplified for each in inputs if each.simplified is not each}
+        return self.remade(changed) if changed else self
 
     def holdings(self, kind: type) -> list[Any]:
         """Its arguments of a class, such as its input datasets or its functions."""
@@ -157,6 +179,11 @@ class Transformed(Dataset):
     def state(self) -> dict[str, Any]:
         """The first values of a cursor's other attributes."""
         return {}
+
+    def fuses_with(self, *ops: str) -> bool:
+        """Whether TensorFlow would join it with its input, if one of these ops made that. It can show."""
+        recipe = getattr(self.input_dataset, "recipe", None)
+        return recipe is not None and recipe.op in ops and all(each.optimizable for each in self.pipeline())
 
 
 def declared(made: Dataset, types: Types | None, shapes: Shapes | None, store: Store) -> Dataset:

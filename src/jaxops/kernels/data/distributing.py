@@ -19,17 +19,6 @@ OFF, AUTO, BY_FILE, BY_ELEMENT, BY_HINT = range(-1, 4)
 _READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset", "CSVDataset")
 
 
-def _remade(source: Dataset, replaced: dict[Dataset, Dataset]) -> Dataset:
-    """The same op on other input datasets."""
-
-    def new(value: object) -> object:
-        if isinstance(value, list):
-            return list(map(new, value))
-        return replaced.get(value, value) if isinstance(value, Dataset) else value
-
-    return source.recipe.make(*map(new, source.recipe.inputs), **source.recipe.attrs)
-
-
 def _applied(op: str, source: Dataset, *numbers: int, **attrs: object) -> Dataset:
     made = find(op)
     assert made is not None
@@ -45,8 +34,8 @@ def _before_shuffles(source: Dataset, workers: int, index: int) -> Dataset:
     """Workers shuffle differently, so they must take their files first."""
     if not any(isinstance(each, Shuffle) for each in source.pipeline()):
         return _shard(source, workers, index, files=True)
-    return _remade(
-        source, {each: _before_shuffles(each, workers, index) for each in source.recipe.datasets()[:1]}
+    return source.remade(
+        {each: _before_shuffles(each, workers, index) for each in source.recipe.datasets()[:1]}
     )
 
 
@@ -59,25 +48,25 @@ def _by_file(source: Dataset, workers: int, index: int) -> Dataset:
     if any(isinstance(each, Interleave) for each in own) and any(
         name in op for op in ops for name in _READERS
     ):
-        return _remade(source, {inputs[0]: _before_shuffles(inputs[0], workers, index)})
+        return source.remade({inputs[0]: _before_shuffles(inputs[0], workers, index)})
     if any(isinstance(each, Files) for each in own):
         return _shard(source, workers, index)
     message = f"a {source.recipe.op} reads no files to share out; use the policy DATA or OFF"
     require(inputs, message, NotFoundError)
-    return _remade(source, {each: _by_file(each, workers, index) for each in inputs})
+    return source.remade({each: _by_file(each, workers, index) for each in inputs})
 
 
 def _by_hint(source: Dataset, workers: int, index: int) -> Dataset:
     if isinstance(source, Shard) and source.num_shards == SHARD_HINT:
         return _shard(_by_hint(source.input_dataset, workers, index), workers, index)
     inputs = source.recipe.datasets()
-    return _remade(source, {each: _by_hint(each, workers, index) for each in inputs}) if inputs else source
+    return source.remade({each: _by_hint(each, workers, index) for each in inputs}) if inputs else source
 
 
 def _by_element(source: Dataset, workers: int, index: int, replicas: int) -> Dataset:
     if source.recipe.op in ("PrefetchDataset", "OptionsDataset"):
         (inner,) = source.recipe.datasets()
-        return _remade(source, {inner: _by_element(inner, workers, index, replicas)})
+        return source.remade({inner: _by_element(inner, workers, index, replicas)})
     if isinstance(source, Rebatch):  # its sizes were chosen for workers that read different files
         require(replicas > 0, "sharing out a rebatched dataset needs num_replicas")
         inner, source = source.input_dataset, _applied("RebatchDataset", source.input_dataset, replicas)

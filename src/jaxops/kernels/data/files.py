@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.errors import InvalidArgumentError, NotFoundError, OpError, UnimplementedError
+from jaxops.errors import NotFoundError, OpError, UnimplementedError, UnknownError
 from jaxops.formats.access import is_remote
 from jaxops.formats.delimited import CsvParser, CsvReader
 from jaxops.formats.patterns import matching_files
@@ -245,7 +245,7 @@ class Sql(Dataset):
             for row in itertools.islice(rows, start, None):
                 yield tuple(map(convert, row, self.output_types))
         except (sqlite3.Error, UnicodeError) as error:
-            raise InvalidArgumentError(f"cannot query {path}: {error}") from None
+            raise UnknownError(f"cannot query {path}: {error}") from None
         finally:
             if connection:
                 connection.close()

@@ -24,6 +24,7 @@ from jaxops.schema.messages import Message
 
 FAIL_ON_STATE = 2  # an external_state_policy; the others warn or ignore
 
+_OWN_RESOURCES = ("Shuffle", "Random", "Cache")  # these make one if a handle from TensorFlow is of no use
 _PRODUCER = 2000  # a version of GraphDef from after every op here
 
 
@@ -162,6 +163,14 @@ def rebuilt(serialized: bytes, store: Store, feeds: Mapping[str, Any]) -> Datase
     require(len(results) == 1, "the graph does not give one dataset")
     name = results[0].input[0]
     graph.node.remove(results[0])
+    replaceable = {node.input[-1] for node in graph.node if node.input and node.op.startswith(_OWN_RESOURCES)}
+    for node in graph.node:
+        if (
+            node.name in replaceable
+            and node.op == "Const"
+            and node.attr["dtype"].type == dtypes.resource.enum
+        ):
+            node.CopyFrom(messages.NodeDef(name=node.name, op="DummySeedGenerator"))
     return dataset_of((store.run_graph(graph, name, feeds),))
 
 

@@ -130,12 +130,18 @@ def _parsed_options(serialized: bytes) -> Message:
         raise InvalidArgumentError("serialized_options is not a tf.data Options message") from None
 
 
+def _rewrites(serialized: bytes) -> dict[str, bool]:
+    return {field.name: on for field, on in _parsed_options(serialized).optimization_options.ListFields()}
+
+
 @dataset("OptionsDataset")
 class WithOptions(Same):
     serialized_options: bytes
 
     def __post_init__(self) -> None:
-        _parsed_options(self.serialized_options)
+        if _rewrites(self.serialized_options).get("apply_default_optimizations") is False:
+            for each in self.pipeline():
+                each.optimizable = False
 
 
 def _all_options(source: Dataset) -> bytes:
@@ -165,10 +171,7 @@ def check_assertions(root: Dataset) -> None:
     """
     if not any(isinstance(each, AssertNext) for each in root.pipeline()):
         return
-    chosen = {
-        field.name: value
-        for field, value in _parsed_options(_all_options(root)).optimization_options.ListFields()
-    }
+    chosen = _rewrites(_all_options(root))
     rewritten = chosen.get("apply_default_optimizations", True) or any(chosen.values())
     known = (
         {_stem(op) for op in opdefs.names() if "Dataset" in op} | {"MemoryCacheImpl", "FileCache"} | _ROOTS

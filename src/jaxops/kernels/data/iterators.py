@@ -12,7 +12,7 @@ from jaxops.errors import FailedPreconditionError, InvalidArgumentError, OpError
 from jaxops.kernels import Array, Resource, Store, Variant, kernel, require
 from jaxops.kernels.control.containers import Optional
 from jaxops.kernels.data import positions
-from jaxops.kernels.data.dataset import DATA, Cursor, Dataset
+from jaxops.kernels.data.dataset import DATA, UNKNOWN, Cursor, Dataset
 from jaxops.kernels.data.elements import Element, Shapes, Types, as_array, verified
 from jaxops.kernels.data.functions import Function
 from jaxops.kernels.data.graphs import FAIL_ON_STATE, require_no_state
@@ -276,7 +276,8 @@ def cardinality(input_dataset: Dataset) -> int:
 
 @kernel("GetElementAtIndex", host=DATA)
 def element_at(dataset: Dataset, index: Array, *, output_types: Types, output_shapes: Shapes) -> list[Any]:
-    return verified(dataset.at_index(one(index, "index")), output_types, output_shapes)
+    source = dataset.simplified if dataset.cardinality() == UNKNOWN else dataset
+    return verified(source.at_index(one(index, "index")), output_types, output_shapes)
 
 
 @kernel("DatasetToSingleElement", host=DATA, ignores=["metadata"])

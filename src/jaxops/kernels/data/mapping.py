@@ -116,22 +116,6 @@ def parallel_map(
     return Prefetch(Map(input_dataset, Function(f, other_arguments), threads, preserve_cardinality), threads)
 
 
-class WholeBatch(Batch):
-    """An error takes the place of the whole batch that it falls in."""
-
-    def step(self, at: Cursor) -> Element | None:
-        elements, failures = list[Element](), list[OpError]()
-        while at.input and len(elements) + len(failures) < self.batch_size:
-            try:
-                elements += filter(None, [pull(at)])
-            except OpError as error:
-                failures.append(error)
-        if failures:
-            raise failures[0]
-        whole = len(elements) == self.batch_size or (elements and not self.drop_remainder)
-        return batched(elements) if whole else None
-
-
 @dataset("MapAndBatchDataset", "ExperimentalMapAndBatchDataset")
 def map_and_batch(
     input_dataset: Dataset,
@@ -146,7 +130,7 @@ def map_and_batch(
     mapped = Map(
         input_dataset, Function(f, other_arguments), _threads(num_parallel_calls), preserve_cardinality
     )
-    return Prefetch(WholeBatch(mapped, batch_size, drop_remainder), 1)
+    return Prefetch(Batch(mapped, batch_size, drop_remainder), 1)
 
 
 class Filter(Applying):

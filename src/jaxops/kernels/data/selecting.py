@@ -1,5 +1,7 @@
 """Datasets that pick, repeat and join the elements of others."""
 
+import collections
+import itertools
 import logging
 from typing import Any
 
@@ -43,11 +45,14 @@ class Skip(Transformed):
     count: int
 
     def start(self) -> Cursor:
-        return Cursor(dataset=self, input=self.input_dataset.start() if self.count >= 0 else None, skipped=0)
+        return Cursor(
+            dataset=self, input=self.input_dataset.start() if self.count >= 0 else None, skipped=False
+        )
 
     def step(self, at: Cursor) -> Element | None:
-        while at.skipped < self.count and pull(at) is not None:
-            at.skipped += 1
+        if not at.skipped:  # after an error, TensorFlow counts from the start again
+            collections.deque(itertools.islice(at.input or (), max(0, self.count)), 0)
+            at.skipped = True
         return pull(at)
 
     def cardinality(self) -> int:
@@ -62,6 +67,11 @@ class Skip(Transformed):
 class Repeat(Transformed):
     count: int
 
+    @property
+    def fused(self) -> bool:
+        is_one_op = not hasattr(self.input_dataset, "recipe")
+        return is_one_op or self.fuses_with("ShuffleDataset", "ShuffleDatasetV2", "ShuffleDatasetV3")
+
     def start(self) -> Cursor:
         first = self.input_dataset.start() if self.count else None
         return Cursor(dataset=self, input=first, epoch=0, empty=True)
@@ -73,6 +83,8 @@ class Repeat(Transformed):
                 return element
             at.epoch += 1
             over = at.epoch == self.count or (at.empty and self.count < 0)
+            if at.epoch == self.count and not self.fused:
+                self.input_dataset.start()  # as TensorFlow does, which uses up a shuffle's next seeds
             at.input, at.empty = None if over else self.input_dataset.start(), True
         return None
 
@@ -270,4 +282,7 @@ class AssertCardinality(Transformed):
         return self.expected
 
     def get(self, index: int) -> Element:
+        size = self.input_dataset.cardinality()
+        message = f"the dataset has {size} elements, expected {self.expected}"
+        require(size < 0 or index < size, message, FailedPreconditionError)
         return self.input_dataset.get(index)

@@ -19,7 +19,7 @@ Callback = Callable[..., Any]
 
 
 def gathered(elements: list[Element], source: Dataset, components: slice = slice(None)) -> Dataset:
-    types, shapes = (given and given[components] for given in (source.types, source.shapes))
+    types, shapes = source.types and source.types[components], source.shapes and source.shapes[components]
     return declared(Listed(len(elements), [x[components] for x in elements]), types, shapes, source.store)
 
 
@@ -72,6 +72,11 @@ class Window(Transformed):
 
 @dataset("SlidingWindowDataset", "ExperimentalSlidingWindowDataset")
 class Sliding(Window):
+    def cardinality(self) -> int:
+        """TensorFlow's estimate, which leaves out the window's size."""
+        size = self.input_dataset.cardinality()
+        return size if size < 0 else (size + (self.shift - 1) * (not self.drop_remainder)) // self.shift
+
     def join(self, elements: list[Element]) -> Element:
         return batched(elements)
 

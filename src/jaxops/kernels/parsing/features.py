@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.errors import InvalidArgumentError
+from jaxops.formats.example_scan import LEAST_RECORDS, Irregular, Scan
 from jaxops.formats.examples import FEATURE_LISTS, FEATURES, Column, find_entries, read_column, steps_of
 from jaxops.formats.ragged import coordinates, padded, splits_of
 from jaxops.kernels import require
@@ -47,7 +48,11 @@ class _Batch:
     def __init__(self, serialized: np.ndarray, keys: Iterable[bytes]) -> None:
         require(serialized.ndim <= 1, f"serialized must be a scalar or vector, not {list(serialized.shape)}")
         self.shape = serialized.shape
-        self.entries = find_entries(serialized.ravel().tolist(), keys, self.field)
+        self.records, self._keys = serialized.ravel().tolist(), keys
+        self._begin()
+
+    def _begin(self) -> None:
+        self.entries = find_entries(self.records, self._keys, self.field)
 
     def _sparse(self, values: np.ndarray, *nested_lengths: np.ndarray) -> Sparse:
         shape = np.array([len(nested_lengths[0]), *(lengths.max(initial=0) for lengths in nested_lengths)])
@@ -60,7 +65,20 @@ class Features(_Batch):
 
     field = FEATURES
 
+    _scan: Scan | None = None
+
+    def _begin(self) -> None:
+        with contextlib.suppress(Irregular):
+            self._scan = Scan(self.records) if len(self.records) >= LEAST_RECORDS else None
+        if self._scan is None:
+            super()._begin()
+
     def _column(self, key: bytes, dtype: np.dtype) -> Column:
+        if self._scan:
+            with contextlib.suppress(Irregular):
+                return self._scan.column(key, dtype)
+            if not hasattr(self, "entries"):
+                super()._begin()
         with _about(key):
             return read_column(self.entries[key], dtype)
 
