@@ -1,5 +1,6 @@
 """These need the TPU compiler, and not TensorFlow. `.ci/tpu` runs them in an environment that has it."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -13,6 +14,7 @@ from typer.testing import CliRunner
 
 import jaxops
 from jaxops import cli, errors
+from jaxops.kernels import registry
 from jaxops.tpu import slices
 from jaxops.tpu.exporting import export_step
 from jaxops.tpu.steps import step_of
@@ -72,7 +74,8 @@ def test_a_replicated_computation_becomes_a_collective():
         node {{ name: 'in' op: 'TPUReplicatedInput' input: ['rows', 'rows:1', 'rows:2', 'rows:3'] {floats}
                 attr {{ key: 'N' value {{ i: 4 }} }} }}
         node {{ name: 'all' op: 'Const' {mark} attr {{ key: 'dtype' value {{ type: DT_INT32 }} }}
-                attr {{ key: 'value' value {{ tensor {{ dtype: DT_INT32 tensor_shape {{ dim {{ size: 0 }} }} }} }} }} }}
+                attr {{ key: 'value' value {{
+                    tensor {{ dtype: DT_INT32 tensor_shape {{ dim {{ size: 0 }} }} }} }} }} }}
         node {{ name: 'sum' op: 'CrossReplicaSum' input: ['in', 'all'] {floats} {mark} }}
         node {{ name: 'out' op: 'TPUReplicatedOutput' input: 'sum' {floats} {four} }}
     """)
@@ -81,30 +84,32 @@ def test_a_replicated_computation_becomes_a_collective():
     assert "all-reduce" in report.collectives and "shard_map" in report.hlo
 
 
-@with_libtpu
-def test_refusals_name_the_cause_and_the_remedy(demo):
-    graph = graph_of("""
-        node { name: 'x' op: 'Placeholder' attr { key: 'dtype' value { type: DT_FLOAT } } }
-        node { name: 'y' op: 'Neg' input: 'x' attr { key: 'T' value { type: DT_FLOAT } } }
+def negation(dtype):
+    graph = graph_of(f"""
+        node {{ name: 'x' op: 'Placeholder' attr {{ key: 'dtype' value {{ type: {dtype} }} }} }}
+        node {{ name: 'some/y' op: 'Neg' input: 'x' attr {{ key: 'T' value {{ type: {dtype} }} }} }}
     """)
-    f, large = (
-        jaxops.convert(graph, inputs=["x:0"], outputs=["y:0"]),
-        jax.ShapeDtypeStruct((2**16, 50_000), "f4"),
-    )
+    return jaxops.convert(graph, inputs=["x:0"], outputs=["some/y:0"])
+
+
+@with_libtpu
+def test_a_batch_fits_only_when_it_is_split():
+    f, large = negation("DT_FLOAT"), jax.ShapeDtypeStruct((2**16, 50_000), np.float32)
     assert 6 * 2**30 < jaxops.tpu.compile(f, "v5e:2x2", example=large).memory < 7 * 2**30
     with pytest.raises(errors.ResourceExhaustedError, match="smaller batch"):
         jaxops.tpu.compile(f, "v5e:2x2", example=large, mesh={"data": 1, "model": 4})
-    graph = graph_of("""
-        node { name: 'x' op: 'Placeholder' attr { key: 'dtype' value { type: DT_DOUBLE } } }
-        node { name: 'factors' op: 'Lu' input: 'x' attr { key: 'T' value { type: DT_DOUBLE } } }
-    """)
-    with jax.enable_x64(True), pytest.raises(errors.UnimplementedError, match=r"'factors' \(Lu\).*x64 off"):
-        f = jaxops.convert(graph, inputs=["x:0"], outputs=["factors:0"])
-        jaxops.tpu.compile(f, "v5e:2x2", example=np.eye(8))
     with pytest.raises(errors.InvalidArgumentError, match="needs every size"):
         jaxops.tpu.compile(f, "v5e:2x2")
     with pytest.raises(errors.InvalidArgumentError, match="does not hold"):
-        jaxops.tpu.compile(jaxops.load(demo), "v5e:2x2", mesh={"data": 3})
+        jaxops.tpu.compile(f, "v5e:2x2", example=large, mesh={"data": 3})
+
+
+@with_libtpu
+def test_a_refusal_names_the_node_and_the_remedy(monkeypatch):
+    refused = dataclasses.replace(registry.find("Neg"), function=lambda x: x @ x)
+    monkeypatch.setitem(registry._kernels, "Neg", refused)
+    with jax.enable_x64(True), pytest.raises(errors.UnimplementedError, match=r"'some/y' \(Neg\).*x64 off"):
+        jaxops.tpu.compile(negation("DT_INT64"), "v5e:2x2", example=np.eye(8, dtype=np.int64))
 
 
 @pytest.mark.parametrize("name", ["v5e", "v9:2x2", "v5e:0x2", "v5p:999x999x999"])

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from jaxops.cli import inspect, run
+from jaxops.cli import compile, diff, inspect, run
 from jaxops.cli.output import printable
 from jaxops.errors import OpError
 
@@ -22,6 +22,8 @@ def _group() -> None:
 
 app.command("inspect")(inspect.command)
 app.command("run")(run.command)
+app.command("diff")(diff.command)
+app.command("compile")(compile.command)
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

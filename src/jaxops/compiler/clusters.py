@@ -15,7 +15,7 @@ _INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
 
 
 def drop_ordinals(nodes: list[Node]) -> None:
-    """A TPUPartitionedCall is a plain call, after whose arguments comes the core to run on. JAX chooses that."""
+    """A TPUPartitionedCall is a plain call whose last input names a core to run on. JAX chooses that."""
     for node in nodes:
         if node.op == "TPUPartitionedCall" and node.kind is Kind.CALL and node.inputs:
             node.op, node.inputs = "PartitionedCall", node.inputs[:-1]

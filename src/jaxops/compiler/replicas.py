@@ -1,4 +1,4 @@
-"""Runs a replicated computation: under `shard_map` if there is a device for each replica, else under `vmap`."""
+"""Runs a replicated computation: under `shard_map` if each replica has a device, else under `vmap`."""
 
 import dataclasses
 from collections.abc import Callable
@@ -32,7 +32,7 @@ def _mapped(function: Callable[..., Any], count: int, stacked: Any, shared: Any)
         return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], own), shared))
 
     split = PartitionSpec(mesh.axis_names)
-    specs = {"in_specs": (split, PartitionSpec()), "out_specs": split}
+    specs: dict[str, Any] = {"in_specs": (split, PartitionSpec()), "out_specs": split}
     with replicas.along(mesh.axis_names):
         return jax.jit(jax.shard_map(on_device, mesh=mesh, **specs, check_vma=False))(stacked, shared)
 
@@ -49,7 +49,7 @@ def _stacked(values: list[Any]) -> Any:
 
 
 def run_replicas(node: Node, inputs: list[Any], context: Context, run: Run) -> list[Any]:
-    """A variable that the replicas share keeps what the first wrote, as on a TPU. Mirrored ones keep their own."""
+    """A shared variable keeps what the first replica wrote. Mirrored ones keep their own values."""
     (body,), count = node.bodies, node.attrs["num_replicas"]
     given = [inputs[at : at + count] for at in range(0, len(inputs), count)]
     own = {i: values for i, values in enumerate(given) if any(value is not values[0] for value in values)}

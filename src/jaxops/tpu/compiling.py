@@ -6,12 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxops.compiler.ir import Node
 from jaxops.compiler.sharding import Placement, Rules
 from jaxops.errors import InvalidArgumentError, OpError, ResourceExhaustedError, UnimplementedError
 from jaxops.formats.access import PathLike
+from jaxops.kernels.values import device_dtype
 from jaxops.tpu import slices
 from jaxops.tpu.exporting import export_step
 from jaxops.tpu.report import Report, report_of
@@ -103,8 +105,12 @@ def _refusal(message: str, tpu: str, nodes: Sequence[Node]) -> OpError:
     # The evaluator names a scope after each node. Not every message has one, but 64 bits are the usual cause.
     scopes = " ".join(re.findall(r'op_name="([^"]*)"', message))
     named = [node for node in nodes if f"/{node.name}/" in scopes]
-    wide = [node for node in nodes if not node.constant and any(d and d.is_wide for d in node.dtypes)]
-    is_wide = bool(wide) and jax.dtypes.canonicalize_dtype(int).itemsize == 8
+    wide = [
+        node
+        for node in nodes
+        if node.inputs and not node.forwards and any(d and d.is_wide for d in node.dtypes)
+    ]
+    is_wide = bool(wide) and device_dtype(np.int64) == np.int64
     culprit = max(named, key=lambda node: len(node.name), default=wide[0] if is_wide else None)
     remedy = (
         "turn x64 off or cast to 32 bits" if is_wide else "cut the graph there and run that part on the CPU"

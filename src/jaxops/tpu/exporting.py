@@ -20,7 +20,7 @@ def export_step(step: Step, path: PathLike) -> None:
 
     def call(given: dict[str, Any], *args: Any, **kwargs: Any) -> tuple[Any, dict[str, Any]]:
         before = state | given
-        outputs, after = function(structure.unflatten(before.values()), *args, **kwargs)
+        outputs, after = function(jax.tree.unflatten(structure, before.values()), *args, **kwargs)
         pairs = zip(before.items(), jax.tree.leaves(after), strict=True)
         return outputs, {name: new for (name, old), new in pairs if name in given and new is not old}
 

@@ -60,4 +60,6 @@ def chips(name: str) -> list[Any]:
     try:
         return list(topologies.get_topology_desc(name, "tpu").devices)
     except RuntimeError as error:
+        if "lockfile" in str(error) or "already in use" in str(error):
+            raise FailedPreconditionError("another process is using libtpu; wait for it to end") from error
         raise InvalidArgumentError(f"the TPU compiler cannot describe the slice {name!r}: {error}") from None

@@ -78,7 +78,7 @@ def _blank(name: str, dtype: Any, shape: tensors.PartialShape, batch: int) -> np
     """An input of which only the first dimension is unknown. It takes no memory."""
     if dtype is None or shape is None or None in shape[1:]:
         raise InvalidArgumentError(
-            f"the input {name!r} has shape {tensors.format_shape(shape)}, and a TPU program needs every size; "
+            f"the input {name!r} has shape {tensors.format_shape(shape)}, and a TPU needs every size; "
             "give example inputs, with example= or --inputs"
         )
     return np.broadcast_to(

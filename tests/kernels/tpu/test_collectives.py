@@ -26,18 +26,24 @@ def in_pairs(x, rank):
 
 
 MEMBERS = {
-    "reduce": lambda x, rank: raw.CollectiveReduce(input=x, merge_op="Add", final_op="Div", subdiv_offsets=[0], **KEYS),
+    "reduce": lambda x, rank: raw.CollectiveReduce(
+        input=x, merge_op="Add", final_op="Div", subdiv_offsets=[0], **KEYS
+    ),
     "product": lambda x, rank: raw.CollectiveReduceV2(input=x, merge_op="Mul", final_op="Id", **V2),
     "pairs": in_pairs,
     "gather": lambda x, rank: raw.CollectiveGather(input=x, shape=[16, 2], **KEYS),
     "gather-2": lambda x, rank: raw.CollectiveGatherV2(input=x, **V2),
-    "broadcast": lambda x, rank: raw.CollectiveBcastSend(input=x, shape=[4, 2], **KEYS)
-    if rank == 2
-    else raw.CollectiveBcastRecv(T=tf.float32, shape=[4, 2], **KEYS),
-    "broadcast-2": lambda x, rank: raw.CollectiveBcastSendV2(input=x, **KEYS)
-    if rank == 1
-    else raw.CollectiveBcastRecvV2(T=tf.float32, shape=[4, 2], **KEYS),
-}  # fmt: skip
+    "broadcast": lambda x, rank: (
+        raw.CollectiveBcastSend(input=x, shape=[4, 2], **KEYS)
+        if rank == 2
+        else raw.CollectiveBcastRecv(T=tf.float32, shape=[4, 2], **KEYS)
+    ),
+    "broadcast-2": lambda x, rank: (
+        raw.CollectiveBcastSendV2(input=x, **KEYS)
+        if rank == 1
+        else raw.CollectiveBcastRecvV2(T=tf.float32, shape=[4, 2], **KEYS)
+    ),
+}
 
 
 def per_device(member):
@@ -63,16 +69,25 @@ def test_agrees_with_tensorflow(name):
 @pytest.mark.parametrize(
     ("member", "wanted"),
     [
-        (lambda x, rank: raw.NcclAllReduce(input=x, reduction="max", num_devices=4, shared_name="a"), [X.max(0)] * 4),
-        (lambda x, rank: raw.CollectiveReduceScatterV2(input=x, merge_op="Add", final_op="Div", **V2), X.mean(0)[:, None]),
-        (lambda x, rank: raw.CollectiveReduceScatterV2(input=x, merge_op="Min", final_op="Id", **V2), X.min(0)[:, None]),
+        (
+            lambda x, rank: raw.NcclAllReduce(input=x, reduction="max", num_devices=4, shared_name="a"),
+            [X.max(0)] * 4,
+        ),
+        (
+            lambda x, rank: raw.CollectiveReduceScatterV2(input=x, merge_op="Add", final_op="Div", **V2),
+            X.mean(0)[:, None],
+        ),
+        (
+            lambda x, rank: raw.CollectiveReduceScatterV2(input=x, merge_op="Min", final_op="Id", **V2),
+            X.min(0)[:, None],
+        ),
         (lambda x, rank: raw.CollectiveReduceV3(input=x, reduction="Min", **v3(rank)), [X.min(0)] * 4),
         (lambda x, rank: raw.CollectiveAllToAllV3(input=x, **v3(rank)), X.swapaxes(0, 1)),
         (lambda x, rank: raw.CollectiveAllToAllV2(input=x, **V2), X.swapaxes(0, 1)),
         (lambda x, rank: raw.NcclReduce(input=[x, X[0]], reduction="prod"), X * X[0]),
         (lambda x, rank: raw.NcclBroadcast(input=x, shape=[4, 2]), X),
     ],
-)  # fmt: skip
+)
 def test_the_ops_that_tensorflows_session_cannot_run_on_cpus(member, wanted):
     graph, outputs = built(lambda: per_device(member))
     assert_same(jaxops.Session(graph).run(outputs), wanted)

@@ -77,6 +77,7 @@ def test_set_up_ops_report_jaxs_devices():
     raw_ops.DTensorSetGlobalTPUArray(topology=serialized)
     with pytest.raises(jaxops.errors.InvalidArgumentError, match="has 0 devices"):
         raw_ops.DTensorSetGlobalTPUArray(topology=b"")
+    assert raw_ops.TPUOrdinalSelector().tolist() == [0]
     assert raw_ops.SyncDevice() is None and raw_ops.TPUCompilationResult() == b""
 
 

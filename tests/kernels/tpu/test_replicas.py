@@ -1,4 +1,4 @@
-"""Graphs made by tf.tpu.replicate. TensorFlow cannot run them here, so the references are worked out in NumPy.
+"""Graphs made by tf.tpu.replicate. TensorFlow needs a TPU for them, so the references are NumPy's.
 
 There are 8 devices, so 4 replicas run under shard_map and 9 under vmap. A host op makes them unroll.
 """
@@ -208,3 +208,28 @@ def test_a_partitioned_variable_is_read_and_written_whole():
     graph, steps = built(build)
     session = jaxops.Session(graph)
     assert_same(np.hstack([session.run(step) for step in steps][-1]), 2 * floats(2, 4))
+
+
+@LOWERINGS
+def test_a_saved_function_replicates_as_tpu_strategy_does(count, through, tmp_path):
+    module, table = tf.Module(), floats(2000)
+    module.total = tf.Variable(0.0)
+
+    def step(x):
+        x = tf.reshape(through(x), [1])
+        chosen = tf.cond(x[0] > 0, lambda: x * tf.reduce_sum(table * x), lambda: -x)
+        module.total.assign_add(tpu_ops.cross_replica_sum(chosen[0]))
+        return chosen
+
+    @tf.function(input_signature=[tf.TensorSpec([count], name="x")], autograph=False)
+    def serve(x):
+        (y,) = tf1.tpu.batch_parallel(step, [x], count)
+        return {"y": y, "total": module.total.read_value()}
+
+    tf.saved_model.save(module, tmp_path, serve)
+    signature, x = jaxops.load(tmp_path).default_signature(), floats(count)
+    wanted = np.where(x > 0, x * x * table.sum(), -x)
+    for calls in (1, 2):
+        found = signature(x=x)
+        assert_same(found["y"], wanted, 1e-4)
+        assert_same(found["total"], calls * wanted.sum(), 1e-4)

@@ -30,10 +30,16 @@ DOT = data.DotDimensionNumbers(
     rhs_batch_dimensions=[0],
 )
 CONV = data.ConvolutionDimensionNumbers(
-    input_batch_dimension=2, input_feature_dimension=0, input_spatial_dimensions=[1],
-    kernel_input_feature_dimension=1, kernel_output_feature_dimension=2, kernel_spatial_dimensions=[0],
-    output_batch_dimension=0, output_feature_dimension=2, output_spatial_dimensions=[1],
-)  # fmt: skip
+    input_batch_dimension=2,
+    input_feature_dimension=0,
+    input_spatial_dimensions=[1],
+    kernel_input_feature_dimension=1,
+    kernel_output_feature_dimension=2,
+    kernel_spatial_dimensions=[0],
+    output_batch_dimension=0,
+    output_feature_dimension=2,
+    output_spatial_dimensions=[1],
+)
 HIGHEST = data.PrecisionConfig(operand_precision=[2, 2])
 ROWS = data.ScatterDimensionNumbers(
     update_window_dims=[1], inserted_window_dims=[0], scatter_dims_to_operand_dims=[0], index_vector_dim=1
@@ -80,11 +86,15 @@ CASES = {
     "barrier": (lambda a, b: xla.optimization_barrier(a, b), floats(2), ints(3)),
     "precision": (lambda x: xla.reduce_precision(x, 4, 2), floats(9) * 200),
     "window": (
-        lambda x: xla.reduce_window(x, 0.0, binary(lambda a, b: a + b), [2, 2], [1, 2], [2, 1], [1, 2], [[1, 0], [0, 1]]),
+        lambda x: xla.reduce_window(
+            x, 0.0, binary(lambda a, b: a + b), [2, 2], [1, 2], [2, 1], [1, 2], [[1, 0], [0, 1]]
+        ),
         floats(4, 5),
     ),
     "reduce": (
-        lambda x, i: xla.variadic_reduce([x, i], [-9.0, 0], [1], scalars(keep_larger, *[tf.float32, tf.int32] * 2)),
+        lambda x, i: xla.variadic_reduce(
+            [x, i], [-9.0, 0], [1], scalars(keep_larger, *[tf.float32, tf.int32] * 2)
+        ),
         floats(3, 4),
         ints(3, 4),
     ),
@@ -93,7 +103,14 @@ CASES = {
     "scatter-any": scatter(lambda a, b: a - 2 * b),
     "select-and-scatter": (
         lambda x, s: xla.select_and_scatter(
-            x, [2, 3], [1, 2], [[1, 0], [0, 1]], s, 1.0, binary(lambda a, b: a >= b), binary(lambda a, b: a + b)
+            x,
+            [2, 3],
+            [1, 2],
+            [[1, 0], [0, 1]],
+            s,
+            1.0,
+            binary(lambda a, b: a >= b),
+            binary(lambda a, b: a + b),
         ),
         -ints(3, 4, high=3).astype(np.float32),
         floats(3, 2),
@@ -108,7 +125,7 @@ CASES = {
     "philox-short": bits(1, 2, tf.uint32),
     "philox": bits(1, 3, tf.uint32),
     "philox-64": bits(1, 3, tf.uint64),
-}  # fmt: skip
+}
 
 
 def ours(function, *values):

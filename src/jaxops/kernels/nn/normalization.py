@@ -140,6 +140,7 @@ def global_batch_norm_grad(
             *inputs, variance_epsilon=variance_epsilon, scale_after_normalization=scale_after_normalization
         )
 
+    require(jnp.issubdtype(t.dtype, jnp.inexact), "integers have no gradient")
     return jax.vjp(forward, t, m, v, jnp.zeros_like(m), gamma)[1](backprop)
 
 

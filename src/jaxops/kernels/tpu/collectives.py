@@ -16,7 +16,7 @@ from jaxops.kernels import Array, Resource, Static, kernel, require
 from jaxops.kernels.tpu import replicas
 from jaxops.schema.tensors import PartialShape, compatible
 
-# Keys tell which nodes belong together, which the compiler has settled. The rest tunes TensorFlow's transport.
+# The compiler has used the keys to find which nodes belong together. The rest tunes TensorFlow's transport.
 _MATCHING = ("group_key", "instance_key", "shared_name")
 _TRANSPORT = ("communication_hint", "timeout_seconds", "is_stateless", "max_subdivs_per_device")
 _collective = functools.partial(kernel, ignores=(*_MATCHING, *_TRANSPORT, "subdiv_offsets", "wait_for"))

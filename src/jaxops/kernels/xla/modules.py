@@ -34,12 +34,13 @@ def _with_entry(module: Any, platform: int | None, arguments: Types, results: tu
     taken, given = list(old.type.inputs)[platform is not None :], list(old.type.results)
     require(
         all(isinstance(type, ir.RankedTensorType) for type in taken + given),
-        "the module has ordered effects, such as prints or calls back into TensorFlow; export it without them",
+        "the module has ordered effects, such as prints or callbacks; export it without them",
         UnimplementedError,
     )
     require(
         (len(taken), len(given)) == (len(arguments), len(results)),
-        f"the module has {len(taken)} arguments and {len(given)} results, not {len(arguments)} and {len(results)}",
+        f"the module has {len(taken)} arguments and {len(given)} results, "
+        f"not {len(arguments)} and {len(results)}",
     )
     for index, (wanted, found) in enumerate(zip(taken, arguments)):
         shape = tuple(size if size >= 0 else None for size in wanted.shape)
@@ -51,9 +52,8 @@ def _with_entry(module: Any, platform: int | None, arguments: Types, results: tu
     ir.SymbolTable.set_visibility(old, "private")
     returned = [tensor(type.shape, dtype) for type, dtype in zip(given, results)]
     with ir.InsertionPoint(module.body):
-        main = func.FuncOp(
-            "main", ([tensor(x.shape, x.dtype) for x in arguments], returned), visibility="public"
-        )
+        taking = [tensor(x.shape, x.dtype) for x in arguments]
+        main: Any = func.FuncOp("main", ir.FunctionType.get(taking, returned))
     with ir.InsertionPoint(main.add_entry_block()):
         values = [
             stablehlo.convert(
@@ -62,7 +62,7 @@ def _with_entry(module: Any, platform: int | None, arguments: Types, results: tu
             for type, x in zip(taken, main.arguments)
         ]
         if platform is not None:
-            index = ir.DenseElementsAttr.get(np.array(platform, np.int32))
+            index = ir.Attribute.parse(f"dense<{platform}> : tensor<i32>")
             values.insert(0, stablehlo.convert(old.type.inputs[0], stablehlo.constant(index)))
         call = func.CallOp(given, ir.FlatSymbolRefAttr.get("exported_main"), values)
         func.ReturnOp([stablehlo.convert(type, x) for type, x in zip(returned, call.results)])
