@@ -1,5 +1,7 @@
 import os
 import shutil
+import sys
+import warnings
 from pathlib import Path
 
 # TensorFlow's plain CPU kernels are the reference.
@@ -29,3 +31,18 @@ def control_flow(request):
 def demo(tmp_path):
     """A copy of the demo's SavedModel, at a path with spaces and accents."""
     return Path(shutil.copytree(Path(__file__).parents[1] / "demo" / "model", tmp_path / "mon modèle"))
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs `jaxops ...` and gives what it printed, or the message with which it failed."""
+    from jaxops import cli
+
+    def run(*args, fails=False):
+        monkeypatch.setattr(sys, "argv", ["jaxops", *map(str, args)])
+        with pytest.raises(SystemExit) as ended, warnings.catch_warnings():
+            cli.main()
+        assert bool(ended.value.code) == fails, ended.value.code
+        return ended.value.code if isinstance(ended.value.code, str) else capsys.readouterr().out
+
+    return run

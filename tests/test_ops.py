@@ -67,7 +67,7 @@ def test_builder_function_and_instance_agree(scope):
     instance = ops.MatMul.new().transpose_a(True).build_instance(a=ops.constant(A, scope), b=B)
     short = ops.mat_mul(A, B, scope, transpose_a=True)
     assert (built.control_inputs, first.control_outputs) == ([first], [built])
-    for got in jaxops.Session(scope.graph).run([built.output(), instance.product(), short.output()]):
+    for got in jaxops.Session(scope.graph).run([built, instance.product(), short]):
         assert_same(got, A.T @ B)
 
 

@@ -19,6 +19,7 @@ from jaxops.runtime.splitting import split
 from jaxops.runtime.state import State
 
 if TYPE_CHECKING:
+    from jaxops.comparing import diff
     from jaxops.schema.op_def import OpDef
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "Variable",
     "call_jax",
     "convert",
+    "diff",
     "errors",
     "gen_math_ops",
     "gradients",
@@ -51,11 +53,12 @@ __all__ = [
 
 # These load on first use, which keeps start-up at JAX's.
 _LAZY_MODULES = ("tpu", "train",)
+_LAZY_NAMES = {"OpDef": "schema.op_def", "diff": "comparing"}
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
-    if name == "OpDef":
-        return importlib.import_module(f"{__name__}.schema.op_def").OpDef
+    if name in _LAZY_NAMES:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY_NAMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -47,7 +47,6 @@ def test_a_stateful_op_is_neither_merged_nor_folded(scope):
     assert [session.run(total), session.run(total)] == [3, 7]
 
 
-@pytest.mark.xfail(reason="the binder reads a reference variable whatever the flag says", strict=True)
 def test_only_an_op_that_allows_it_takes_an_uninitialised_input(scope):
     for name, allows in [("Lenient", "true"), ("Strict", "false")]:
         text = f'name: "{name}" allows_uninitialized_input: {allows} {PORTS}'

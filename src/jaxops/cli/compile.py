@@ -7,8 +7,8 @@ import typer
 
 from jaxops.cli import options
 from jaxops.cli.output import say
-from jaxops.cli.run import feeds_from
-from jaxops.runtime.ends import Ends, choose_ends
+from jaxops.formats.npz import read_arrays
+from jaxops.runtime.ends import Ends, choose_ends, named_feeds
 from jaxops.runtime.feeds import Feed
 from jaxops.runtime.loading import load
 from jaxops.runtime.model import Model, Signature
@@ -29,7 +29,7 @@ def _signature(model: Model, inputs: dict[str, str], outputs: dict[str, str]) ->
 
 
 def _source(model: Model, ends: Ends, path: str | None) -> tuple[Signature, dict[str, object] | None]:
-    fed = feeds_from(model, ends, path) if path else {}
+    fed = named_feeds(model.graph, ends, read_arrays(path)) if path else {}
     others = {name: name for name in fed.keys() - set(ends.inputs.values())}
     signature = ends.signature or _signature(model, ends.inputs | others, ends.outputs)
     given = {key: spec for key, spec in signature.inputs.items() if fed.keys() >= set(spec.names)}

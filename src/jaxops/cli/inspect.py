@@ -13,6 +13,7 @@ from jaxops.cli.output import columns, say
 from jaxops.compiler import ir, validate
 from jaxops.compiler.explain import describe
 from jaxops.compiler.lower import lower
+from jaxops.compiler.parts import Part
 from jaxops.compiler.plan import Plan
 from jaxops.compiler.read import is_supported
 from jaxops.errors import InvalidArgumentError, NotFoundError, OpError
@@ -44,6 +45,7 @@ def command(
         str | None,
         typer.Option("--graph", metavar="OUT.svg", help="Draw what the signature or the outputs need."),
     ] = None,
+    part: Annotated[str | None, typer.Option(help="A name scope or function whose ends to show.")] = None,
 ) -> None:
     """Show a model's signatures and variables, what runs where, and every unsupported op."""
     if drawing is not None and not drawing.lower().endswith(".svg"):
@@ -54,6 +56,8 @@ def command(
         if signature is not None and signature not in signatures:
             raise NotFoundError(f"the model has no signature {signature!r}{suggest(signature, signatures)}")
         named = [graph.tensor(name).name for name in options.split_names(outputs)]
+        if part is not None:
+            return _part(graph, files, signature, named, part)
         tagged = ", ".join(files.meta_graph.meta_info_def.tags)
         say(f"{files.kind} {files.location.name}{f', tags {tagged}' if tagged else ''}")
         say(f"{len(graph.operations):,} nodes, {len(graph._functions):,} functions")
@@ -103,6 +107,26 @@ def _draw(graph: Graph, files: ModelFiles, signature: str | None, named: list[st
         file.write(draw(boxes).encode())
     say()
     say(f"Drew the graph in {path}")
+
+
+def _part(graph: Graph, files: ModelFiles, signature: str | None, outputs: list[str], key: str) -> None:
+    """What a function that replaces this part takes and gives, in order."""
+    if not outputs and (signatures := files.signature_defs):
+        chosen = signatures.get(signature or "serving_default") or next(iter(signatures.values()))
+        outputs = [name for info in chosen.outputs.values() for name in tensor_spec(info).names]
+    outputs = outputs or likely_outputs(graph)
+
+    def show(part: Part) -> None:
+        say(f"Part {part.scope}")
+        params = [
+            (node.call.owned.name if node.call and node.call.owned else node.name) for node, _ in part.weights
+        ]
+        sides = [("input", part.inputs), ("output", part.outputs)]
+        rows = [["param", name, ""] for name in params]
+        columns(rows + [[side, f"{r[0].name}:{r[1]}", ir.dtype_of(r)] for side, refs in sides for r in refs])
+
+    cut = [[*map(graph.tensor, names)] for names in (placeholders(graph, outputs), outputs)]
+    lower(graph, Store(), cut[0], cut[1], [], swaps={key: show})
 
 
 def _signature(graph: Graph, files: ModelFiles, name: str) -> set[str]:

@@ -1,35 +1,19 @@
 """`jaxops run`."""
 
 import posixpath
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import typer
 
 from jaxops.cli import options
 from jaxops.cli.output import columns
-from jaxops.errors import InvalidArgumentError, NotFoundError
+from jaxops.errors import NotFoundError
 from jaxops.formats.access import UNCONFINED
 from jaxops.formats.npz import read_arrays, write_arrays
 from jaxops.formats.paths import absolute
-from jaxops.runtime.ends import Ends, choose_ends
+from jaxops.runtime.ends import choose_ends, named_feeds
 from jaxops.runtime.loading import load
-from jaxops.runtime.model import Model
-
-
-def feeds_from(model: Model, ends: Ends, path: str | None) -> dict[str, Any]:
-    """The arrays of an .npz file, by the tensor that each feeds."""
-    feeds: dict[str, Any] = {}
-    for name, array in (read_arrays(path) if path else {}).items():
-        tensor = ends.tensor(model.graph, name)
-        if feeds.setdefault(tensor, array) is not array:
-            raise InvalidArgumentError(f"{path} has two arrays for the tensor {tensor!r}; keep one")
-    if signature := ends.signature:
-        given = {key: spec for key, spec in signature.inputs.items() if feeds.keys() >= set(spec.names)}
-        feeds |= signature._feeds(
-            (), {key: spec.pack([feeds[n] for n in spec.names]) for key, spec in given.items()}
-        )
-    return feeds
 
 
 def command(
@@ -44,13 +28,18 @@ def command(
     checkpoint: options.Checkpoint = None,
     allow_read: options.AllowRead = None,
     allow_write: options.AllowWrite = None,
+    fallback: Annotated[bool, typer.Option("--fallback", help="Run unsupported ops in TensorFlow.")] = False,
 ) -> None:
     """Run a model on the arrays of an .npz file."""
     if out and (UNCONFINED.is_folder(out) or not UNCONFINED.is_folder(posixpath.dirname(absolute(out)))):
         raise NotFoundError(f"cannot write {out}; name a file in a folder that exists")
-    with load(model, tags, checkpoint, allow_read=allow_read or (), allow_write=allow_write or ()) as loaded:
+    with load(
+        model, tags, checkpoint, allow_read=allow_read or (), allow_write=allow_write or (), fallback=fallback
+    ) as loaded:
         ends = choose_ends(loaded, signature, options.split_names(outputs))
-        results = loaded.session.run(ends.outputs, feeds_from(loaded, ends, inputs))
+        results = loaded.session.run(
+            ends.outputs, named_feeds(loaded.graph, ends, read_arrays(inputs) if inputs else {})
+        )
     if out:
         write_arrays(out, results)
     arrays = {name: np.asarray(value) for name, value in results.items()}

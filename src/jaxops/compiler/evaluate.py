@@ -40,6 +40,8 @@ def run_nodes(
         outputs = (
             overrides[node](inputs) if overrides and node in overrides else _apply(node, inputs, context, run)
         )
+        if context.observer:
+            context.observer(node, inputs, outputs)
         for index, value in enumerate(outputs):
             values[node, index] = value
 

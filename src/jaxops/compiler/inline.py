@@ -41,14 +41,16 @@ def _splice(call: Node, body: Program, inputs: list[Ref], replacements: dict[Ref
     for node in body.nodes:
         if not node.inputs:
             node.control = node.control + before
-    for arg, ref in zip(body.args, inputs):
+    for position, (arg, ref) in enumerate(zip(body.args, inputs)):
         while ref in replacements:
             ref = replacements[ref]
         arg.become(ir.identity(arg.name, ref, before))
+        arg.position = position
     # Whoever takes a result also waits for the effects, which pruning would otherwise drop.
     after = [ir.make("NoOp", call.name, control=body.effects)] if body.effects else []
     for index, ref in enumerate(body.results):
         replacements[call, index] = (ir.identity(call.name, ref, after, index in call.refs), 0)
+        replacements[call, index][0].position = index
     effectful = call.effectful
     call.become(ir.make("NoOp", call.name, control=before + (after or [node for node, _ in body.results])))
     call.effectful = effectful

@@ -42,6 +42,7 @@ class Node:
             "untraceable",
             "definition",
             "tapes",
+            "position",
         ),
     )
 
@@ -58,6 +59,7 @@ class Node:
         self.inputs, self.control = list(inputs), list(control)
         self.attrs: dict[str, Any] = {}
         self.definition: Message | None = None  # the NodeDef, for the attributes that no OpDef declares
+        self.position = 0  # among the arguments or the results of a call that was inlined
         self.refs: Sequence[int] = ()  # the outputs that are reference variables
         self.call: Call | None = None
         self.bodies: Sequence[Program] = ()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxops.compiler import ir, validate
 from jaxops.compiler.analysis import analyse
@@ -17,6 +17,7 @@ from jaxops.compiler.inline import inline_calls
 from jaxops.compiler.ir import Kind, Node, Program
 from jaxops.compiler.mixed_precision import use_bfloat16
 from jaxops.compiler.padding import pad_dynamic_shapes
+from jaxops.compiler.parts import Part, swap_parts
 from jaxops.compiler.prune import prune
 from jaxops.compiler.read import Reader
 from jaxops.compiler.rewrites import rewrite
@@ -47,16 +48,22 @@ def lower(
     pure: bool = False,
     pad: bool = True,
     precision: str | None = None,
+    swaps: Mapping[str, Callable[[Part], None]] | None = None,
 ) -> Program:
     """The program may hold nodes that cannot run; `validate.raise_problems` reports them.
 
     pure: it will be traced whole, and perhaps differentiated. pad: give Unique and Where static shapes.
+    swaps: what to do with the parts that a name scope or a function makes.
     """
     with without_gc():
         differentiated = pure or graph._has_gradients
         wrap = functools.partial(ElementFunction, store=store, library=graph._functions)
-        reader = Reader(graph, _structured, wrap, differentiated)
+        reader = Reader(graph, _structured, wrap, differentiated, store.fallback)
         program = _structured(reader.main(feeds, fetches, targets))
+        if swaps:
+            prune(program)  # or what a loop saves for a gradient would count among a part's outputs
+        for key, swap in (swaps or {}).items():
+            swap_parts(program, key, reader.call_sites, swap)
         join_collectives(program)
         rewrite(program, store, after_host_ops=pure)
         prune(program)

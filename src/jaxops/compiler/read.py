@@ -1,5 +1,6 @@
 """Copies the part of a graph that a run needs, and the functions that it calls, into the compiler's form."""
 
+import collections
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from jaxops import limits
 from jaxops.compiler import ir
 from jaxops.compiler.custom_gradients import GradientRules, library_gradients
+from jaxops.compiler.fallback import fallback_kernel
 from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.validate import NO_KERNEL, UNKNOWN_OP
 from jaxops.errors import (
@@ -54,7 +56,10 @@ class Reader:
         finish: Callable[[Program], Program],
         wrap: Callable[[Program, FunctionName], Callable[..., Any]],
         differentiated: bool,
+        fallback: bool = False,
     ) -> None:
+        self.call_sites: dict[str, list[str]] = collections.defaultdict(list)  # the scopes, by function
+        self._fallback = fallback
         self._rules = GradientRules(graph, self.function, self._main_tensor) if differentiated else None
         self._graph, self._finish, self._wrap = graph, finish, wrap
         self._calls: list[str] = []
@@ -106,6 +111,7 @@ class Reader:
         if len(self._calls) >= limits.CALL_DEPTH:
             raise ResourceExhaustedError(f"functions are nested past the limit of {limits.CALL_DEPTH} calls")
         self._calls.append(called.name)
+        self.call_sites[called.name].append(scope)
         try:
             if called.name in self._graph._functions:
                 program = self._instance(
@@ -226,6 +232,8 @@ class Reader:
             self._structure(node, kind, values[0] if names == ("branches",) else values)
         else:
             kernel = registry.find(node.op)
+            if kernel is None and self._fallback and not spec.function_attrs:
+                kernel = fallback_kernel(node.op, node.attrs)
             if kernel is None:
                 raise UnimplementedError(registry.refusals.get(node.op, NO_KERNEL))
             for name in spec.function_attrs:

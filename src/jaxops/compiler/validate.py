@@ -67,8 +67,8 @@ def unsupported(program: Program) -> dict[str, list[str]]:
 def raise_problems(program: Program) -> None:
     if missing := unsupported(program):
         raise UnimplementedError(
-            f"jaxops has no kernel for {_listed(missing)}; feed their outputs, or add them with "
-            "jaxops.register_op and jaxops.kernel"
+            f"jaxops has no kernel for {_listed(missing)}; feed their outputs, add them with "
+            "jaxops.register_op, or run them in TensorFlow with fallback=True"
         )
     for node in ir.walk(program.nodes):
         if node.problem:

@@ -135,6 +135,8 @@ class Call:
         if self.kernel.forwards:
             return value
         if type(value) is Cell and self.input_dtypes[index] is not dtypes.resource:
+            if value.content is None and self.spec.proto.allows_uninitialized_input:
+                return np.zeros(0, self.input_dtypes[index].numpy)  # as in TensorFlow
             value = value.value  # a reference variable is read when its consumer runs
         if role is Role.STATIC:
             if is_traced(value):

@@ -53,6 +53,8 @@ class Context:
     differentiable: bool = False
     reversible: bool = False  # whether reverse mode is sure to follow
     max_iterations: int | None = None
+    # Is shown each node of a graph, with its inputs and outputs.
+    observer: Callable[[Any, list[Any], list[Any]], None] | None = None
     node: str | None = None
     op_type: str | None = None
 

@@ -43,6 +43,7 @@ class Store:
         self.py_funcs = dict(py_funcs or {})
         self.timeout = timeout  # seconds that an op may block
         self.precision = precision
+        self.fallback = False  # whether an op with no kernel runs in TensorFlow
         self.placement: Any = None  # on a mesh, a compiler.sharding.Placement
         self.cells: dict[str, Cell] = {}
         self.resources: dict[str, Resource] = {}

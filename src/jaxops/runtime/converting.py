@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxops.compiler.parts import Replacements
 from jaxops.compiler.sharding import MeshLike, Rules
 from jaxops.errors import InvalidArgumentError, NotFoundError
 from jaxops.graph import Graph, Op, Output
@@ -15,6 +16,8 @@ from jaxops.runtime.session import Session
 from jaxops.runtime.trainable import Pattern, _guessed
 from jaxops.runtime.variables import graph_variables
 
+_LIVE_PACKAGES = ("tensorflow", "keras", "tf_keras")
+
 Names = Iterable[str | Op | Output] | str | Op | Output
 
 
@@ -26,6 +29,7 @@ def convert(
     targets: Names = (),
     training: bool = False,
     trainable: Pattern | None = None,
+    replace: Replacements | None = None,
     checks: bool = False,
     max_iterations: int | None = None,
     seed: int | None = None,
@@ -36,11 +40,13 @@ def convert(
     """A pure function `f` with `outputs, state = f(f.state, ...)`.
 
     source: a signature, or a model with a default one, for keyword inputs and a dict of outputs; or a model,
-        Session or Graph with `outputs`, for positional inputs and a list of outputs.
+        Session or Graph with `outputs`, for positional inputs and a list of outputs; or a tf.function,
+        concrete function, Module or Keras model with example arguments, for its own arguments and results.
     inputs, outputs: tensors, by name or as objects. targets: nodes to run as well, such as a train op.
     training: use a Keras model's training trace, with dropout on and batch statistics updated.
     trainable: a regular expression, or a predicate, for the names of the variables that become params. In a
         frozen graph it chooses among the constants.
+    replace: a JAX function `outputs = fn(params, *inputs)` for each name scope or called function to swap.
     checks: record the first failed assertion or bounds check in `state.error`, for `f.check(state)`.
     max_iterations: bounds the loops whose length depends on data, which makes them differentiable.
     seed: makes the random ops that have no seed of their own repeatable.
@@ -51,7 +57,13 @@ def convert(
     """
     if max_iterations is not None and max_iterations < 0:
         raise InvalidArgumentError(f"max_iterations must not be negative, got {max_iterations}")
-    options = Options(trainable, checks, max_iterations, seed, precision, mesh, sharding)
+    options = Options(trainable, checks, max_iterations, seed, precision, mesh, sharding, replace)
+    if any(kind.__module__.partition(".")[0] in _LIVE_PACKAGES for kind in type(source).__mro__):
+        from jaxops.runtime.live import LiveFunction
+
+        return LiveFunction(source, example_args, training, options)
+    if example_args:
+        raise InvalidArgumentError("example arguments are for live TensorFlow code; give options by keyword")
     return Function(*source_of(source, inputs, outputs, targets, training), options)
 
 
@@ -71,7 +83,9 @@ def source_of(
             "training=True takes a SavedModel or one of its signatures, with no outputs="
         )
     if not isinstance(given, Model | Session | Graph):
-        raise TypeError(f"cannot convert a {type(given).__name__}; pass a signature, model, Session or Graph")
+        raise TypeError(
+            f"cannot convert a {type(given).__name__}; pass a signature, model, Session, Graph or tf.function"
+        )
     if outputs is None and not _listed(targets):
         raise InvalidArgumentError(
             "name the outputs=[...] to compute; `jaxops inspect` shows the likely ones"

@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.formats.signatures import TensorSpec
 from jaxops.graph import Graph, Op
+from jaxops.runtime.feeds import Feed
 from jaxops.runtime.model import Model, Signature
 from jaxops.runtime.variables import ancestors, node_name
 from jaxops.schema import dtypes
@@ -82,3 +85,32 @@ def choose_ends(model: Model, signature: str | None, outputs: list[str]) -> Ends
     needed = placeholders(model.graph, tensors.values())
     keyed = {name: key for key, name in flat_names(chosen.inputs).items()} if chosen else {}
     return Ends({keyed.get(name, name): name for name in needed}, tensors, None)
+
+
+def named_feeds(graph: Graph, ends: Ends, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """Arrays by input key or tensor name, as a value for each tensor to feed."""
+    feeds: dict[str, Any] = {}
+    specs = ends.signature.inputs if ends.signature else {}
+    for name, value in arrays.items():
+        names = specs[name].names if name in specs else [ends.tensor(graph, name)]
+        for tensor, array in zip(names, specs[name].flatten(name, value) if name in specs else [value]):
+            if feeds.setdefault(tensor, array) is not array:
+                raise InvalidArgumentError(f"there are two arrays for the tensor {tensor!r}; keep one")
+    if ends.signature:
+        given = {key: spec for key, spec in specs.items() if feeds.keys() >= set(spec.names)}
+        feeds |= ends.signature._feeds(
+            (), {key: spec.pack([feeds[n] for n in spec.names]) for key, spec in given.items()}
+        )
+    return feeds
+
+
+def random_feeds(graph: Graph, ends: Ends, unknown: int = 2) -> dict[str, np.ndarray]:
+    """Seeded values of each input's type and shape: floats in [0, 1), and integers that are 0 or 1."""
+    generator, feeds = np.random.default_rng(0), {}
+    for key, name in ends.inputs.items():
+        feed = Feed(graph.tensor(name))
+        if feed.shape is None or feed.dtype is None or not feed.dtype.is_numeric:
+            raise InvalidArgumentError(f"no value can be made up for the input {key!r}; give the inputs")
+        values = generator.random([unknown if dim is None else dim for dim in feed.shape])
+        feeds[name] = np.asarray(values if feed.dtype.is_inexact else values < 0.5, feed.dtype.numpy)
+    return feeds

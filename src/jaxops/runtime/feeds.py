@@ -23,7 +23,7 @@ def element(graph: Graph, given: Any) -> Op | Output:
         )
     if (given.op if isinstance(given, Output) else given).graph is not graph:
         raise InvalidArgumentError(f"{given.name!r} belongs to another graph")
-    return given
+    return given.output(0) if isinstance(given, Op) and given._is_value else given
 
 
 def tensor(graph: Graph, given: Any) -> Output:

@@ -1,6 +1,7 @@
 """A part of a graph as a pure JAX function with explicit state."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from jaxops.compiler.ir import Program
 from jaxops.compiler.lower import lower
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.partition import owned_cells
+from jaxops.compiler.parts import Part, Replacements
 from jaxops.compiler.sharding import MeshLike, Placement, Rules
 from jaxops.errors import InvalidArgumentError
 from jaxops.graph import Graph, Op, Output
@@ -40,6 +42,7 @@ class Options:
     precision: str | None = None
     mesh: MeshLike | None = None
     sharding: Rules | None = None
+    replace: Replacements | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +60,13 @@ class Source:
         """What each of the program's arguments may be given, or None to check nothing."""
         return [Feed(output) for output in self.feeds]
 
-    def lowered(self, known_feeds: Sequence[bool], precision: str | None) -> Program:
+    def lowered(self, known_feeds: Sequence[bool], options: Options, pad: bool = True) -> Program:
+        def swap(function: Callable[..., Any], part: Part) -> None:
+            part.swap(functools.partial(part.apply, function))
+
+        swaps = {key: functools.partial(swap, function) for key, function in (options.replace or {}).items()}
         cut = self.feeds, self.fetches, self.targets
-        return lower(self.graph, self.store, *cut, known_feeds, pure=True, precision=precision)
+        return lower(self.graph, self.store, *cut, known_feeds, True, pad, options.precision, swaps)
 
 
 class Convention(NamedTuple):
@@ -93,7 +100,7 @@ class Function:
         return type(self)(self._source, self._convention, options)
 
     def _lowered(self, known_feeds: Sequence[bool]) -> Program:
-        program = self._source.lowered(known_feeds, self._precision)
+        program = self._source.lowered(known_feeds, self._options)
         validate.raise_problems(program)
         validate.require_traceable(program)
         return program
@@ -141,6 +148,10 @@ class Function:
             return value
         is_rng = name in self._specs and self._specs[name].role == "rng"
         return self._placement.everywhere(value) if is_rng else self._placement.variable(name, value)
+
+    def _resolved(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple["Function", Sequence[Any]]:
+        """The function that serves a call, and a value for each of its feeds."""
+        return self, self._convention.bind(args, kwargs)
 
     def __call__(self, state: State, /, *args: Any, **kwargs: Any) -> tuple[Any, State]:
         if not isinstance(state, State):
@@ -202,6 +213,15 @@ class Function:
             )
         dtype = jax.dtypes.canonicalize_dtype(spec.dtype.numpy if spec and spec.dtype else first.dtype)
         return value if dtype.kind == "O" else jnp.asarray(to_device(value), dtype)
+
+    def write_back(self, state: State) -> None:
+        """Give the state's values to the variables that it came from: a Session's or live ones."""
+        store = self._source.store
+        held = {name for name in self._specs if name in state.params or name in state.buffers}
+        values = {name: np.array(self._content(state, name), self._specs[name].dtype) for name in held}
+        with store.lock:
+            for name, value in values.items():
+                store.cell(self._specs[name]).value = value
 
     def check(self, state: State) -> None:
         """Raise the error that a call recorded in `state.error`, if any. It needs `checks=True`."""

@@ -92,6 +92,7 @@ def load(
     precision: str | None = None,
     mesh: MeshLike | None = None,
     sharding: Rules | None = None,
+    fallback: bool = False,
 ) -> Model:
     """Load a SavedModel, a MetaGraph or a graph: restored, initialised and ready to run.
 
@@ -99,7 +100,7 @@ def load(
     tags: which graph of a SavedModel. By default its only one, or else the one tagged `serve`.
     checkpoint: a prefix, .index file or folder to restore from, in place of the model's own.
     allow_read, allow_write: folders that the graph's ops may use, besides reading the model's own.
-    seed, py_funcs, precision, mesh, sharding: as for a `Session`.
+    seed, py_funcs, precision, mesh, sharding, fallback: as for a `Session`.
     """
     files = read_model(path, tags, checkpoint)
     with contextlib.ExitStack() as on_failure:
@@ -114,6 +115,7 @@ def load(
             precision=precision,
             mesh=mesh,
             sharding=sharding,
+            fallback=fallback,
         )
         on_failure.callback(session.close)
         weakref.finalize(session, files.location.close)  # a session may outlive its model, and read assets

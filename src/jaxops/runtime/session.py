@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Self
 
 from jaxops.compiler import embedded, ir, validate  # noqa: F401 (it completes the Store)
 from jaxops.compiler.explain import describe
+from jaxops.compiler.fallback import borrow_definitions
 from jaxops.compiler.lower import lower, without_gc
 from jaxops.compiler.plan import Plan
 from jaxops.compiler.sharding import MeshLike, Placement, Rules
@@ -51,6 +52,7 @@ class Session:
     py_funcs: the callables of the graph's PyFunc nodes, by token or by node name.
     timeout: the seconds after which an op that blocks raises DeadlineExceededError.
     precision: of float32 matrix products and convolutions, as in `jaxops.convert`.
+    fallback: run the ops that jaxops lacks in the installed TensorFlow, where no confinement holds.
     mesh, sharding: split feeds by batch, and variables by name, over several devices, as in `jaxops.convert`.
     """
 
@@ -66,6 +68,7 @@ class Session:
         precision: str | None = None,
         mesh: MeshLike | None = None,
         sharding: Rules | None = None,
+        fallback: bool = False,
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"a Session takes a Graph, as from jaxops.load_graph, not {type(graph).__name__}")
@@ -73,6 +76,10 @@ class Session:
         confined = allow_read is not None or allow_write is not None
         files = FileAccess(folders(allow_read), folders(allow_write)) if confined else FileAccess()
         self._store = Store(files, seed, py_funcs, timeout, precision)
+        self._store.fallback = fallback
+        if fallback:
+            bodies = [graph._def.node, *(function.node_def for function in graph._functions.values())]
+            borrow_definitions({node.op for nodes in bodies for node in nodes})
         self._store.placement = Placement.of(mesh, sharding)
         self._plans: collections.OrderedDict[Any, _Prepared] = collections.OrderedDict()
 

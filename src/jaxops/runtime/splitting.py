@@ -10,7 +10,6 @@ import numpy as np
 from jaxops.compiler import ir, validate
 from jaxops.compiler.analysis import analyse, reset_analysis
 from jaxops.compiler.ir import Kind, Node, Program, Ref
-from jaxops.compiler.lower import lower
 from jaxops.compiler.packing import Known
 from jaxops.compiler.plan import Plan
 from jaxops.errors import InvalidArgumentError
@@ -92,10 +91,8 @@ def _halves(program: Program) -> tuple[Program, Program, list[str]]:
 
 @dataclasses.dataclass(frozen=True)
 class _DeviceHalf(Source):
-    def halves(self, precision: str | None) -> tuple[Program, Program, list[str]]:
-        program = lower(
-            self.graph, self.store, self.feeds, self.fetches, (), pure=True, pad=False, precision=precision
-        )
+    def halves(self, options: Options) -> tuple[Program, Program, list[str]]:
+        program = super().lowered((), options, pad=False)
         validate.raise_problems(program)
         host, device, names = _halves(program)
         reset_analysis(device)
@@ -105,8 +102,8 @@ class _DeviceHalf(Source):
     def inputs(self) -> list[Feed] | None:
         return None
 
-    def lowered(self, known_feeds: Sequence[bool], precision: str | None) -> Program:
-        return self.halves(precision)[1]
+    def lowered(self, known_feeds: Sequence[bool], options: Options, pad: bool = True) -> Program:
+        return self.halves(options)[1]
 
 
 def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., dict[str, Any]], Function]:
@@ -129,7 +126,7 @@ def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., d
     }
     fetches = [part for parts in outputs.values() for part in parts]
     source = _DeviceHalf(whole.graph, whole.store, whole.feeds, fetches, (), whole.trainable)
-    host, device, names = source.halves(None)
+    host, device, names = source.halves(chosen := Options(**options))
     plan, feeds, specs = Plan.of(host, source.store), [*map(Feed, source.feeds)], signature.outputs
 
     def preprocess(*args: Any, **inputs: Any) -> dict[str, Any]:
@@ -152,4 +149,4 @@ def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., d
         rest = iter(values)
         return {key: specs[key].pack([next(rest) for _ in parts]) for key, parts in outputs.items()}
 
-    return preprocess, Function(source, Convention(bind, pack), Options(**options))
+    return preprocess, Function(source, Convention(bind, pack), chosen)
