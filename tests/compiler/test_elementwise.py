@@ -95,7 +95,7 @@ def compilations():
 def test_shapes_do_not_cost_a_compilation_each():
     def augment(n):
         image = tf.cast(tf.fill([40 + n, 50, 3], n), tf.float32) / 255
-        return tf.nn.softmax(tf.image.random_crop(image, [8, 8, 3]))
+        return tf.nn.softmax(tf.image.random_crop(tf.image.random_flip_left_right(image), [8, 8, 3]))
 
     with compilations() as found:
         assert np.shape(list(fetched(lambda: D.range(40).map(augment))[1])) == (40, 8, 8, 3)

@@ -46,6 +46,11 @@ def _in_numpy(node: Node) -> bool:
     return node.call is not None and node.call.numpy_capable and not node.tapes
 
 
+def _branches_in_numpy(node: Node) -> bool:
+    inner = (other for body in node.bodies for other in body.nodes)
+    return node.kind is Kind.BRANCH and all(_in_numpy(other) or _branches_in_numpy(other) for other in inner)
+
+
 class _Stage:
     """Runs a stage of a plan without compiling it for each shape that comes by."""
 
@@ -67,8 +72,12 @@ class _Stage:
     def _piecemeal(self) -> Plan:
         """Only the nodes that NumPy cannot do are compiled, and only for the shapes that reach them."""
         part = self.part
-        on_host = [node for node in part.nodes if _in_numpy(node)]
-        return Plan(part.nodes, part.inputs, part.outputs, self._store, on_host, nested=True)
+        on_host = [node for node in part.nodes if _in_numpy(node) or _branches_in_numpy(node)]
+        plan = Plan(part.nodes, part.inputs, part.outputs, self._store, on_host, nested=True)
+        for stage in plan.stages:
+            if isinstance(stage, HostStage):
+                stage.plans.clear()  # so that the branches are interpreted too
+        return plan
 
     def _count(self, inputs: Sequence[Any], elements: int) -> int:
         key = tuple(

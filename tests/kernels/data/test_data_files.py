@@ -210,3 +210,27 @@ def test_saved_datasets_go_both_ways(tmp_path, we_write, compression):
     wanted = drained(writer, saving)
     writer.run(save)
     assert drained(reader, loading) == wanted
+
+
+def test_positions_in_files(tmp_path, database):
+    (tmp_path / "table.csv").write_bytes(b"n\n1\n2\n3\n4\n")
+    D.range(4).save(str(tmp_path / "saved"), "SNAPPY", lambda n: n % 2)
+    for build in (
+        lambda: X.CsvDataset([str(tmp_path / "table.csv")] * 2, [tf.int64], header=True),
+        lambda: X.SqlDataset("sqlite", database, "SELECT a FROM t", (tf.int64,)),
+        lambda: D.load(
+            str(tmp_path / "saved"), tf.TensorSpec([], tf.int64), "SNAPPY", lambda x: x.flat_map(lambda y: y)
+        ),
+        lambda: D.range(4).cache(str(tmp_path / "cache")),
+    ):
+        _, dataset = fetched(build)
+        wanted, found, position = list(dataset), [], None
+        structure = {"output_types": [np.int64], "output_shapes": [[]]}
+        for _ in wanted:
+            iterator = jaxops.raw_ops.AnonymousIteratorV3(**structure)
+            jaxops.raw_ops.MakeIterator(dataset=dataset, iterator=iterator)
+            if position is not None:
+                jaxops.raw_ops.DeserializeIterator(resource_handle=iterator, serialized=position)
+            found += jaxops.raw_ops.IteratorGetNext(iterator=iterator, **structure)
+            position = jaxops.raw_ops.SerializeIterator(resource_handle=iterator)
+        assert len(found) > 2 and found == wanted
