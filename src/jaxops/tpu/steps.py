@@ -14,7 +14,7 @@ from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels.values import device_dtype
 from jaxops.runtime.converting import convert, source_of
 from jaxops.runtime.feeds import Feed
-from jaxops.runtime.function import Function
+from jaxops.runtime.function import Function, Options
 from jaxops.runtime.model import Model, Signature
 from jaxops.runtime.splitting import split
 from jaxops.schema import tensors
@@ -113,7 +113,7 @@ def _of_function(function: Function, example: Any, batch: int) -> Step:
 
 
 def _of_signature(signature: Signature, example: Any, batch: int) -> Step:
-    program = source_of(signature, None, None, ())[0].lowered([], None)
+    program = source_of(signature, None, None, ())[0].lowered([], Options())
     validate.raise_problems(program)
     hosts = tuple(HostNode(n.name, n.label, n.host) for n in program.nodes if n.host and not n.forwards)
     made_up = example is None
