@@ -89,7 +89,7 @@ def inputs_for(workload: Workload, model: Any) -> dict[str, np.ndarray]:
 
 
 def export(name: str, folder: Path) -> None:
-    """Write `model`, a SavedModel whose signature gives `y`, with `inputs.npz` and the first `weights.npz`."""
+    """Write `model`, a SavedModel whose signature gives `y`, with `inputs.npz` and `weights.npz`."""
     import keras
     import tensorflow as tf
 

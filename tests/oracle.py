@@ -27,6 +27,8 @@ from jaxops.schema import dtypes, opdefs, tensors
 from jaxops.schema.inference import infer_attrs
 from jaxops.schema.signatures import python_name
 
+from op_coverage import compared_with
+
 tf1 = tf.compat.v1
 _function_numbers = itertools.count()
 bfloat16 = ml_dtypes.bfloat16
@@ -81,6 +83,7 @@ def _names(fetches):
     return tf.nest.map_structure(lambda fetch: fetch if isinstance(fetch, str) else fetch.name, fetches)
 
 
+@compared_with("tensorflow")
 def agree(build, tolerance=None):
     """Run a graph's steps, in order, on one TensorFlow Session and one of ours, and compare.
 
@@ -132,6 +135,10 @@ class Row:
         return dataclasses.replace(self, reference=reference)
 
     def check(self):
+        with compared_with("equivalent" if self.reference else "tensorflow", *["gradient"] * self.gradient):
+            self._check()
+
+    def _check(self):
         spec = opdefs.get(self.op)
         attrs = dict(self.arguments)
         given = [attrs.pop(python_name(port.name)) for port in spec.inputs]
@@ -260,6 +267,7 @@ def built(build):
     return imported(graph), _names(found)
 
 
+@compared_with("tensorflow", "gradient")
 def agree_traced(build, *values, tolerance=None, **options):
     """`build` maps placeholders to a tensor, which must compile whole and have TensorFlow's gradients."""
     with tf.Graph().as_default() as graph:

@@ -17,7 +17,7 @@ from oracle import assert_same, floats, tf1
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
-    """A regression with batch statistics and dropout, which shows whatever a mesh or a restart might change."""
+    """A regression with batch statistics and dropout, which a mesh or a restart might change."""
     with tf.Graph().as_default() as graph, tf1.Session(graph=graph) as session:
         x, target = (
             tf1.placeholder(tf.float32, [None, 4], "x"),
@@ -132,11 +132,15 @@ def test_two_processes_match_one_device(files, sharding, tmp_path):
 import sys, jax
 index = int(sys.argv[1])
 jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize("127.0.0.1:{port}", 2, index, cluster_detection_method="deactivate", coordinator_bind_address="127.0.0.1:{port}")
+here = "127.0.0.1:{port}"
+jax.distributed.initialize(
+    here, 2, index, cluster_detection_method="deactivate", coordinator_bind_address=here
+)
 {SCRIPT}
 mine = lambda step: tuple(part[8 * index : 8 * index + 8] for part in batch(step))
 for steps in (2, 4):
-    losses = trainer({files!r}, mesh="data", sharding={sharding!r}).fit(mine, steps, checkpoints={str(tmp_path)!r})
+    fresh = trainer({files!r}, mesh="data", sharding={sharding!r})
+    losses = fresh.fit(mine, steps, checkpoints={str(tmp_path)!r})
 np.save(f"{tmp_path}/losses{{index}}.npy", losses)
 """
     processes = [subprocess.Popen([sys.executable, "-c", code, str(index)]) for index in range(2)]

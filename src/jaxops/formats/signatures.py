@@ -14,7 +14,8 @@ _SPARSE_PARTS = ("indices", "values", "dense_shape")
 class TensorSpec(NamedTuple):
     """An input or output of a signature. `names` are its tensors in the graph: one, unless it is composite.
 
-    A sparse one is (indices, values, dense_shape), and a ragged one (values, row_splits, ...), outermost first.
+    A sparse one is (indices, values, dense_shape). A ragged one is (values, row_splits, ...), with the
+    outermost splits first.
     """
 
     kind: Literal["dense", "sparse", "ragged", "composite"]

@@ -120,6 +120,7 @@ class Kernel:
 
 
 _kernels: dict[str, Kernel] = {}
+families: dict[str, str] = {}  # by op
 refusals: dict[str, str] = {}
 _unloaded = list(_FAMILIES)
 _loading = threading.RLock()
@@ -150,7 +151,7 @@ def kernel(
 
     def register(function: F) -> F:
         for op in ops:
-            opdefs.get(op)
+            _declare(op)
             _kernels[op] = Kernel(
                 op, function, host, tuple(ignores), owns, forwards, light or forwards, blocks
             )
@@ -162,8 +163,18 @@ def kernel(
 def refuse(*ops: str, why: str) -> None:
     """Declare ops that have no meaning outside TensorFlow's runtime. `why` also names the alternative."""
     for op in ops:
-        opdefs.get(op)
+        _declare(op)
         refusals[op] = why
+
+
+def _declare(op: str) -> None:
+    """An op's family is that of the module that is being imported."""
+    opdefs.get(op)
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    module = frame.f_globals["__name__"] if frame else ""
+    families[op] = module.split(".")[2] if module.startswith(f"{__package__}.") else "custom"
 
 
 def find(op: str) -> Kernel | None:

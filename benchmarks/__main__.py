@@ -1,0 +1,125 @@
+"""`python -m benchmarks [SUITE...]` prints each suite's figures as Markdown."""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchmarks.racing import Result, race
+from benchmarks.workloads import WORKLOADS
+
+PEERS = ["graph", "graph, no oneDNN", "jit_compile", "tf2jax"]
+OURS = ["jaxops", "jaxops jit"]
+
+
+def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    print(f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|")
+    for row in rows:
+        print(f"| {' | '.join(f'{x:.2f}' if isinstance(x, float) else str(x) for x in row)} |", flush=True)
+
+
+def _ratios(results: dict[str, Result], names: Sequence[str], figure: str) -> list[Any]:
+    base = getattr(results["graph"], figure)
+    return [getattr(results[name], figure) / base if name in results else "-" for name in names]
+
+
+def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
+    if not (folder / name / "weights.npz").exists():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        code = (
+            "import sys, pathlib, benchmarks.workloads as w; w.export(sys.argv[1], pathlib.Path(sys.argv[2]))"
+        )
+        subprocess.run([sys.executable, "-c", code, name, folder / name], check=True, capture_output=True)
+    case = {"workload": name, "folder": str(folder / name), "path": "model", "checkpoint": None, "tags": None}
+    inputs = ["x", "labels"] if WORKLOADS[name].trains else ["x"]
+    return race(case | {"signature": "serving_default", "inputs": inputs, "outputs": ["y"]}, names)
+
+
+def workloads(args: argparse.Namespace) -> None:
+    names = [
+        "graph",
+        *(n for n in [*PEERS[1:], *OURS, "by hand"] if not args.contenders or n in args.contenders),
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        found = {
+            n: _workload(n, args.keep or Path(scratch), names) for n in WORKLOADS if n in (args.only or [n])
+        }
+    rows = [
+        [name, 1e3 * each["graph"].steady, *_ratios(each, names[1:], "steady")]
+        for name, each in found.items()
+    ]
+    columns = [[x for x in column if x != "-"] for column in list(zip(*rows))[2:]]
+    means = [statistics.geometric_mean(column) if len(column) == len(rows) else "-" for column in columns]
+    table(["Time per call", "graph (ms)", *names[1:]], [*rows, ["geometric mean", "", *means]])
+    table(
+        ["jaxops over graph mode", "Time to first result", "Peak memory"],
+        (
+            [name, *_ratios(r, OURS[:1], "first"), *_ratios(r, OURS[:1], "memory")]
+            for name, r in found.items()
+        ),
+    )
+    if args.plot:
+        _plot(rows, names[1:], args.plot)
+
+
+def _plot(rows: list[list[Any]], names: list[str], path: Path) -> None:
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
+    for column, (name, marker) in enumerate(zip(names, "x+1oD_"), 2):
+        shown = [row for row in rows if row[column] != "-"]
+        axes.scatter([row[column] for row in shown], [row[0] for row in shown], marker=marker, label=name)
+    axes.axvline(1, color="grey", linewidth=1)
+    axes.set(xscale="log", xlabel="Time per call over TensorFlow's graph mode (lower is faster)")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    figure.legend(loc="outside right upper")
+    figure.savefig(path, dpi=110)
+
+
+def models(args: argparse.Namespace) -> None:
+    rows = []
+    for path in sorted(args.models.glob("*/case.json")):
+        if path.parent.name in (args.only or [path.parent.name]):
+            found = race(json.loads(path.read_text()) | {"folder": str(path.parent)}, ["graph", "jaxops"])
+            if "graph" in found:
+                ratios = [_ratios(found, ["jaxops"], figure)[0] for figure in ("steady", "first", "memory")]
+                rows.append([path.parent.name, 1e3 * found["graph"].steady, *ratios])
+    medians = [statistics.median(x for x in column if x != "-") for column in list(zip(*rows))[2:]]
+    head = ["jaxops over graph mode", "graph (ms)", "Time per call", "Time to first result", "Peak memory"]
+    table(head, [*rows, ["median", "", *medians]])
+
+
+def core(args: argparse.Namespace) -> None:
+    from benchmarks import building, core
+
+    table(
+        ["", "Ratio"],
+        ([label, ours / theirs] for suite in (core, building) for label, ours, theirs in suite.measure()),
+    )
+
+
+def main() -> None:
+    suites = {suite.__name__: suite for suite in (core, workloads, models)}
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites)}; by default all")
+    parser.add_argument("--models", type=Path, help="a folder of models, each with case.json and inputs.npz")
+    parser.add_argument("--only", nargs="+", help="these workloads or models")
+    parser.add_argument("--contenders", nargs="+", help="these, besides graph mode")
+    parser.add_argument("--keep", type=Path, help="keep the exported workloads here, and reuse them")
+    parser.add_argument("--plot", type=Path, help="draw the workloads' times in this file")
+    args = parser.parse_args()
+    chosen = args.suites or [name for name in suites if name != "models" or args.models]
+    if not set(chosen) <= set(suites) or ("models" in chosen and not args.models):
+        parser.error(f"the suites are {', '.join(suites)}, and models needs --models")
+    for name in chosen:
+        suites[name](args)
+
+
+if __name__ == "__main__":
+    main()

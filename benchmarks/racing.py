@@ -1,0 +1,83 @@
+"""Runs several contenders on one case: checks their outputs, then times them in turns."""
+
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.contenders import Case
+
+ROUNDS = 7
+TURN_SECONDS = 0.1
+
+
+@dataclass
+class Result:
+    first: float  # seconds from the start of the process to the first result
+    memory: int  # the peak by then, in bytes
+    turns: list[float] = field(default_factory=list)
+
+    @property
+    def steady(self) -> float:
+        return statistics.median(self.turns)
+
+
+def _ask(process: subprocess.Popen[str], count: int) -> float:
+    assert process.stdin and process.stdout
+    print(count, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def _agree(path: str, reference: str) -> bool:
+    with np.load(path) as got, np.load(reference) as want:
+        return len(got) == len(want) and all(
+            np.allclose(got[key], want[key], 1e-3, 1e-3 * np.abs(want[key]).max(initial=0)) for key in want
+        )
+
+
+def race(case: Case, names: Sequence[str]) -> dict[str, Result]:
+    """The results of those that run and agree with the first that does."""
+    results, processes = dict[str, Result](), {}
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
+        for name in names:
+            settings = {
+                "TF_CPP_MIN_LOG_LEVEL": "3",
+                "TF_ENABLE_ONEDNN_OPTS": str(int("no oneDNN" not in name)),
+            }
+            command = [
+                sys.executable,
+                "-m",
+                "benchmarks.contenders",
+                name,
+                json.dumps(case),
+                f"{folder}/{name}.npz",
+            ]
+            start, pipe = time.perf_counter(), subprocess.PIPE
+            process = subprocess.Popen(
+                command,
+                stdin=pipe,
+                stdout=pipe,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env=os.environ | settings,
+            )
+            memory = running.enter_context(process).stdout.readline()  # type: ignore[union-attr]
+            first = time.perf_counter() - start
+            if memory and _agree(command[-1], f"{folder}/{next(iter(results), name)}.npz"):
+                results[name], processes[name] = Result(first, int(memory)), process
+            elif memory:
+                print(f"{name} gives other outputs on {case['folder']}", file=sys.stderr)
+        counts = {name: max(1, int(TURN_SECONDS / _ask(process, 3))) for name, process in processes.items()}
+        for _ in range(ROUNDS):
+            for name, process in processes.items():
+                results[name].turns.append(_ask(process, counts[name]))
+                time.sleep(0.02)  # its threads spin for a while
+    return results
