@@ -62,8 +62,8 @@ def _with_entry(module: Any, platform: int | None, arguments: Types, results: tu
             for type, x in zip(taken, main.arguments)
         ]
         if platform is not None:
-            index = ir.Attribute.parse(f"dense<{platform}> : tensor<i32>")
-            values.insert(0, stablehlo.convert(old.type.inputs[0], stablehlo.constant(index)))
+            choice = ir.Attribute.parse(f"dense<{platform}> : tensor<i32>")
+            values.insert(0, stablehlo.convert(old.type.inputs[0], stablehlo.constant(choice)))
         call = func.CallOp(given, ir.FlatSymbolRefAttr.get("exported_main"), values)
         func.ReturnOp([stablehlo.convert(type, x) for type, x in zip(returned, call.results)])
 
