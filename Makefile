@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 TESTS ?= tests
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint notebooks benchmark
 
 demo: $(VENV)/.installed
 	$(BIN)/jaxops run demo/model --signature classify --inputs demo/inputs.npz
@@ -18,6 +18,9 @@ lint: $(VENV)/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+notebooks: $(VENV)/.installed-test
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m pytest -q -n 2 --nbmake notebooks
 
 benchmark: $(VENV)/.installed-test
 	$(BIN)/python -m benchmarks $(ARGS)

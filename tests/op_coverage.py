@@ -34,9 +34,9 @@ def _watch_ops():
     from jaxops.compiler.read import Reader
     from jaxops.kernels.binder import Call
 
-    def invoke(call, *args, original=Call._invoke):
+    def invoke(call, *args, original=Call.__call__, **options):
         _found[call.kernel.op].update(_references)
-        return original(call, *args)
+        return original(call, *args, **options)
 
     def implement(reader, node, spec, original=Reader._implement):
         original(reader, node, spec)
@@ -44,7 +44,7 @@ def _watch_ops():
             _found[node.op].update(_references)  # the compiler gives these their meaning
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Call, "_invoke", invoke)
+        patch.setattr(Call, "__call__", invoke)
         patch.setattr(Reader, "_implement", implement)
         yield
 

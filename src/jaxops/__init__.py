@@ -52,7 +52,7 @@ __all__ = [
 ]
 
 # These load on first use, which keeps start-up at JAX's.
-_LAZY_MODULES = ("tpu", "train",)
+_LAZY_MODULES = ("tpu", "train")
 _LAZY_NAMES = {"OpDef": "schema.op_def", "diff": "comparing"}
 
 

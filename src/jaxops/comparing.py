@@ -131,9 +131,9 @@ class _Comparison:
             return  # TensorFlow has no kernel or no gradient for it here
         for port, (got, want) in enumerate(zip(outputs, wanted)):
             self.note(node.name, node.op, f"output {port}", got, fallback.from_tensorflow(want))
-        wanted = {index: tf.convert_to_tensor(g).numpy() for index, g in zip(varied, theirs) if g is not None}
-        for index, got in _gradients(lambda *args: call(current(), args), inputs, [*wanted]).items():
-            self.note(node.name, node.op, f"the gradient for input {index}", got, wanted[index])
+        slopes = {index: tf.convert_to_tensor(g).numpy() for index, g in zip(varied, theirs) if g is not None}
+        for index, got in _gradients(lambda *args: call(current(), args), inputs, [*slopes]).items():
+            self.note(node.name, node.op, f"the gradient for input {index}", got, slopes[index])
 
     def swap(self, function: Callable[..., Any], part: Part) -> None:
         """The part runs both ways, and the original's results go on."""
@@ -216,7 +216,7 @@ def diff(
         comparison.run(function._source, values, replace or function._options.replace)
         return comparison.first
     if isinstance(model, Signature):
-        model, signature = model.model, model.name
+        signature, model = model.name, model.model
     with contextlib.nullcontext(model) if isinstance(model, Model) else load(model) as loaded:
         graph, ends = loaded.graph, choose_ends(loaded, signature, list(outputs))
         feeds = random_feeds(graph, ends) if inputs is None else named_feeds(graph, ends, inputs)

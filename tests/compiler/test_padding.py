@@ -62,3 +62,18 @@ def test_rows_that_are_fetched_or_that_do_not_line_up_are_not_padded():
         return [(kept, feeds[0]), *[(tf.reduce_sum(kept * other, 0), feed) for feed in feeds]]
 
     agree(build)
+
+
+def test_a_failure_undoes_the_rows_that_were_written():
+    def build():
+        table, ids = tf.Variable(floats(6, 2)), tf1.placeholder(tf.int32, [None], "ids")
+        with tf.control_dependencies([table.scatter_add(tf.IndexedSlices(tf.ones([2, 2]), [1, 1]))]):
+            failing = table.scatter_update(tf.IndexedSlices(tf.zeros([2, 2]), ids)).op
+        return table.initializer, failing, table.read_value()
+
+    graph, (initialize, update, value) = built(build)
+    session = jaxops.Session(graph)
+    session.run(initialize)
+    with pytest.raises(jaxops.errors.InvalidArgumentError, match="6"):
+        session.run(update, {"ids": [2, 6]})
+    np.testing.assert_array_equal(session.run(value), floats(6, 2))

@@ -1,5 +1,6 @@
 """A stage that is one jitted pure function: from inputs and cell contents to outputs and new contents."""
 
+import contextlib
 import functools
 import warnings
 from typing import Any, NamedTuple
@@ -14,12 +15,14 @@ from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.packing import CellKind, Layout, Opaque, Packer, unpack
 from jaxops.compiler.partition import Part, owned_cells, written_cells
 from jaxops.errors import OpError
+from jaxops.kernels.array.rows import undone_unless
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context, NeedsHost
 from jaxops.kernels.store import Store
 from jaxops.kernels.values import Cell, is_traced, to_device
 
 _COMPILATIONS_BEFORE_WARNING = 16
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class CheckFailed(Exception):
@@ -53,6 +56,10 @@ class _Made:
         self.replaced: list[int] = []  # the donated cells whose old value comes back apart from the new one
 
 
+def _is_plain(value: Any) -> bool:
+    return value.dtype.kind != "O" if type(value) is np.ndarray else isinstance(value, jax.Array)
+
+
 class DeviceStage:
     def __init__(self, part: Part, store: Store) -> None:
         self.part, self.store = part, store
@@ -72,6 +79,11 @@ class DeviceStage:
         helpful |= {ref for ref in part.inputs if ref[0].likely and ref[0].fold}
         # The largest value of each input that joins the compile key.
         self._keyed = [np.inf if ref in direct else SMALL if ref in helpful else -1 for ref in part.inputs]
+        # The usual call, in which every input and variable is an array of numbers, needs no packing.
+        self._plain: _Given | None = None
+        if store.placement is None and all(most < 0 for most in self._keyed):
+            positions = tuple(at for at, donates in enumerate(self._donates) if donates)
+            self._plain = _Given((None,) * len(part.inputs), (None,) * len(self._cells), (), positions)
         self._jitted = jax.jit(self._traced, static_argnums=0, donate_argnums=1)
 
     @functools.cached_property
@@ -89,7 +101,7 @@ class DeviceStage:
         return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        with self.store.lock, jax.enable_x64(self._wide), matmul_precision(self.store.precision):
+        with self.store.lock, jax.enable_x64(True) if self._wide else _AS_IT_IS:
             heap: list[Any] = list(self._cells)
             given, donated, kept = self._pack(inputs, heap)
             made, arrays, olds, code = self._jitted(given, donated, kept, self._constant_arrays)
@@ -109,6 +121,14 @@ class DeviceStage:
         return [unpack(layout, remaining, heap) for layout in made.outputs]
 
     def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
+        held = [cell.content for cell in self._cells]
+        if (
+            self._plain
+            and all(issubclass(kind, jax.Array) for kind in set(map(type, held)))
+            and all(map(_is_plain, inputs))
+        ):
+            kept = inputs + [array for array, donates in zip(held, self._donates) if not donates]
+            return self._plain, [array for array, donates in zip(held, self._donates) if donates], kept
         packer, kept, donated = Packer(heap), list[Any](), dict[int, Any]()
         layouts = [
             packer.pack(value, kept, getattr(value, "size", np.inf) <= most)
@@ -147,9 +167,10 @@ class DeviceStage:
             tracing=True,
             code=code,
             journal=journal,
+            row_writes={},
             constants={node.name: array for node, array in zip(self._constants, constants)},
         )
-        with context.active():
+        with context.active(), matmul_precision(self.store.precision):
             for node in self.part.nodes:
                 try:
                     run_nodes([node], values, evaluate)
@@ -173,7 +194,7 @@ class DeviceStage:
                 if old is not None and getattr(content, "shape", None) != old.shape:
                     made.replaced.append(position)
                 elif old is not None and code in journal and item in journal:
-                    content = jax.lax.select(code.value == 0, content, old)
+                    content = undone_unless(code.value == 0, content, old, context.row_writes or {})
                 content = self._put(item.name, content) if is_traced(content) else content
                 made.contents.append((position, packer.pack(content, arrays)))
         return (

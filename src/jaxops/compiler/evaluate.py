@@ -58,13 +58,15 @@ def _apply(node: Node, inputs: list[Any], context: Context, run: Run) -> list[An
     if node.call is not None:
         if not inputs and node.name in context.constants and node.op == "Const":
             return [context.constants[node.name]]
-        if context.tracing:
+        if node.op == "Identity":
+            return inputs
+        if context.tracing and inputs:
             with jax.named_scope(node.name):  # for profiles, and for the compiler's messages
                 return node.call(context, inputs, node.fold and node.constant)
         if node.writes and not node.bodies:  # a dataset's function locks for itself, on whichever thread
             with context.store.lock:
                 return node.call(context, inputs, True)
-        return node.call(context, inputs, True)
+        return node.call(context, inputs, not context.tracing or (node.fold and node.constant))
     try:
         if node.kind is Kind.BRANCH:
             return run_branch(node, inputs, context, run)

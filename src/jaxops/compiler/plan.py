@@ -23,6 +23,7 @@ from jaxops.kernels.values import is_traced, to_host
 
 # Between host stages, NumPy finishes this many small nodes sooner than a compiled program is dispatched.
 _FEW_NODES = 32
+_COMPILATIONS_BEFORE_NUMPY = 3
 
 
 def _interpret(part: Part, store: Store, inputs: list[Any], run: Run, schedule: Any = run_nodes) -> list[Any]:
@@ -68,6 +69,8 @@ class CompiledStage:
         self.fallback: Plan | None = None
         in_numpy = all(node.call and node.call.numpy_capable and not node.tapes for node in part.nodes)
         self.is_trivial = in_numpy and all(n.constant or (n.call and n.call.kernel.light) for n in part.nodes)
+        # What follows a host op may have a new shape in every call. NumPy then takes over from compiling.
+        self._may_give_up = in_numpy and among_others and not any(node.writes for node in part.nodes)
         self._is_slight = (
             in_numpy
             and among_others
@@ -83,6 +86,8 @@ class CompiledStage:
         if self.fallback:
             return self.fallback.run(inputs)
         if self.is_trivial or (self._is_slight and all(getattr(x, "size", 0) <= SMALL for x in inputs)):
+            return _interpret(self.part, self.store, inputs, evaluate)
+        if self._may_give_up and self.device.compilations >= _COMPILATIONS_BEFORE_NUMPY:
             return _interpret(self.part, self.store, inputs, evaluate)
         try:
             return self.device.run(inputs)

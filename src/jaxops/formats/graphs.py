@@ -63,7 +63,8 @@ def parse_graph_file(data: bytes, name: str) -> Message:
     if not _CONTROL_BYTE.search(data, 0, 4096):
         return _from_text(data, name)
     raise DataLossError(
-        f"{name} is truncated or corrupt, or is no GraphDef, MetaGraph or SavedModel; copy or download it again"
+        f"{name} is truncated or corrupt, or is no GraphDef, MetaGraph or SavedModel; "
+        "copy or download it again"
     )
 
 

@@ -39,7 +39,7 @@ class ModelFiles:
 
     @property
     def folders(self) -> list[str]:
-        """The model's own folder and, if its graph file is a link, as in a download cache, where that leads."""
+        """The model's own folder and, if its graph file is a link, as in a cache, where that leads."""
         return [self.location.folder, posixpath.dirname(canonical(self.location.file))]
 
     @property

@@ -9,7 +9,7 @@ from jaxops.schema.names import suggest
 
 
 def absolute(path: PathLike) -> str:
-    """A path that survives a change of directory. Links stay, as a linked file's neighbours are the link's."""
+    """A path that survives a change of directory. Links stay, as a file's neighbours are its link's."""
     text = os.fsdecode(path).removeprefix("file://")
     if text.startswith("gs:/") and "://" not in text:  # pathlib drops one slash
         text = text.replace(":/", "://", 1)

@@ -78,7 +78,7 @@ class Checkpoint(abc.ABC):
         return stored
 
     def read(self, name: str, wanted: Slice | None = None, dtype: DType | None = None) -> np.ndarray:
-        """A tensor or a slice of it, however it was partitioned. It is read-only, so it need not be copied."""
+        """A tensor or a slice of it, however it was partitioned. Being read-only, it need not be copied."""
         stored = self.describe(name, dtype)
         require_storable(name, stored.dtype)
         wanted = wanted or Slice.whole(stored.shape)

@@ -1,8 +1,9 @@
 """Applies a kernel: groups its inputs, supplies its attributes, types its results and names its errors."""
 
 import contextlib
+import functools
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -29,6 +30,8 @@ from jaxops.schema.dtypes import DType
 
 # In a trace, known arrays with more elements are left to the device, unless a Static input needs them.
 SMALL = 1024
+
+_ARRAYS = frozenset([np.ndarray])
 
 _TRACER_ERRORS = (
     jax.errors.ConcretizationTypeError,
@@ -95,11 +98,44 @@ class Call:
         self.numpy_capable = bool(self.host) or kernel.numpy_capable
         self.wide = any(dtype.is_wide for dtype in self.input_dtypes + self.output_dtypes)
 
+        self._constant: list[Any] | None = None
+
+    @functools.cached_property
+    def _on_arrays(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """A shortcut for the host's commonest case, a NumPy kernel on NumPy arrays."""
+        asked, types = self.kernel.keywords, (*self.input_dtypes, *self.output_dtypes)
+        if "xp" not in asked or {"cell", "store", "node"} & asked.keys() or any(g.kind for g in self.inputs):
+            return None
+        if dtypes.variant in types or dtypes.resource in types:
+            return None
+        function = functools.partial(self.kernel.function, **self._keywords(None, np))
+        is_flat = all(type(span) is int for span in self.spans)
+        only = (
+            self.output_dtypes[0].numpy if [port.is_list for port in self.spec.outputs] == [False] else None
+        )
+
+        def call(inputs: Sequence[Any]) -> list[Any]:
+            with np.errstate(all="ignore"):
+                result = function(*(inputs if is_flat else [list(inputs)[span] for span in self.spans]))
+            is_ready = only is not None and type(result) is np.ndarray and result.dtype == only
+            if is_ready and result.nbytes <= limits.TENSOR_BYTES:
+                return [result]
+            return [to_host(value) for value in self._typed(result)]
+
+        return call
+
     def __call__(self, context: Context, inputs: Sequence[Any], fold: bool = False) -> list[Any]:
         """The node's flat outputs. With `fold`, they are known if no input is traced."""
         context.node, context.op_type = self.name, self.label
+        if self._constant is not None:
+            return self._constant
         try:
+            if context.on_host and self._on_arrays and _ARRAYS.issuperset(map(type, inputs)):
+                return self._on_arrays(inputs)
             values = [self._unwrapped(index, value) for index, value in enumerate(inputs)]
+            if self.kernel.op == "Const":
+                self._constant = self._known(context, values)
+                return self._constant
             if self.kernel.forwards:
                 return self._flat(self._invoke(context, values, np))
             if self.kernel.light and not context.on_host:
@@ -169,6 +205,9 @@ class Call:
             return [value if is_traced(value) else to_host(value) for value in results]
 
     def _invoke(self, context: Context, values: list[Any], xp: Any) -> Any:
+        return self.kernel.function(*[values[span] for span in self.spans], **self._keywords(context, xp))
+
+    def _keywords(self, context: Any, xp: Any) -> dict[str, Any]:
         keywords = {}
         for name, annotation in self.kernel.keywords.items():
             if name in self.attrs or name not in SUPPLIED:
@@ -182,7 +221,7 @@ class Call:
                 keywords[name] = self.name or _eager_name(self.spec, self.attrs)
             else:
                 keywords[name] = xp if name == "xp" else context.store
-        return self.kernel.function(*[values[span] for span in self.spans], **keywords)
+        return keywords
 
     def _flat(self, result: Any) -> list[Any]:
         ports = self.spec.outputs

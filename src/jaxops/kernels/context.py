@@ -46,6 +46,8 @@ class Context:
     codes: dict[Failure, int] = field(default_factory=dict)
     # The first value of each cell written in the current region, by which writes are found and undone.
     journal: "dict[Cell, Any] | None" = None
+    # For each table that differs from another in some rows only, by its id: it, the other, and those rows.
+    row_writes: dict[int, tuple[Any, Any, Any]] | None = None
     # Whether the code being traced may not run, in which case even a sure failure is only a code.
     conditional: bool = False
     # Values that stand in for large or trainable constants, by node name.

@@ -52,6 +52,12 @@ class Feed:
             op._attrs["shape"] if op.op_type.startswith("Placeholder") else None
         )
 
+    def of_one_process(self) -> "Feed":
+        """With several processes, each gives a part of the batch."""
+        if self.shape:
+            self.shape = (None, *self.shape[1:])
+        return self
+
     def checked(self, value: Any) -> Any:
         """The value as an array of this tensor's type and shape."""
         if isinstance(value, Resource | Variant):

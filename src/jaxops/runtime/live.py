@@ -110,7 +110,7 @@ class LiveFunction(Function):
 
         def call(*arrays: Any) -> Any:
             given = dict(zip(places, arrays))
-            args, kwargs = structure.unflatten([given.get(index, leaf) for index, leaf in enumerate(specs)])
+            args, kwargs = jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(specs)])
             return self._callable(*args, **kwargs, **({"training": True} if self._training else {}))
 
         key = structure, tuple((type(spec), spec) for spec in specs)

@@ -146,7 +146,10 @@ class Session:
             output: (at, ir.dtype_of(ref)) for at, (output, ref) in enumerate(zip(outputs, program.results))
         }
         results = [places[item] if isinstance(item, Output) else None for item in wanted]
-        return _Prepared(Plan.of(program, self._store), [*map(feeds.Feed, inputs)], results)
+        checks = [feeds.Feed(output) for output in inputs]
+        if self._store.placement and self._store.placement.mesh.is_multi_process:
+            checks = [feed.of_one_process() for feed in checks]
+        return _Prepared(Plan.of(program, self._store), checks, results)
 
 
 def folders(given: Iterable[PathLike] | PathLike | None) -> list[PathLike]:

@@ -76,7 +76,7 @@ def restore(path: PathLike, like: Any) -> tuple[int, Any] | None:
         checkpoint = open_checkpoint(prefix)
         _require_match(prefix, checkpoint.tensors, wanted)
         found = {name: _placed(checkpoint.read(name), array) for name, array in wanted.items()}
-    return step, jax.tree.structure(like).unflatten([found[name] for name in wanted])
+    return step, jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
 
 
 def _placed(value: np.ndarray, like: Any) -> Any:

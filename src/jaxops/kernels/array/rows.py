@@ -15,6 +15,7 @@ from jax import lax
 from jaxops.kernels import Array, NumPyLike, namespace
 from jaxops.kernels.array.arguments import as_index
 from jaxops.kernels.array.gather import check_rows
+from jaxops.kernels.context import CURRENT
 
 Combination = Literal["update", "add", "sub", "mul", "min", "max"]
 
@@ -65,8 +66,34 @@ def _overwrite_jvp(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple
     return _overwrite(table, rows, updates), _at(kept, rows).add(d_updates, mode="drop")
 
 
+def _logged(new: Array, old: Array, rows: Array) -> Array:
+    context = CURRENT.get()
+    if context is not None and context.row_writes is not None and not context.conditional and new is not old:
+        context.row_writes[id(new)] = new, old, rows
+    return new
+
+
+def undone_unless(
+    ok: Array, new: Array, old: Array, row_writes: dict[int, tuple[Array, Array, Array]]
+) -> Array:
+    """`new` if `ok`, else `old`. If only some rows were written, that costs no pass over the whole table."""
+    steps, table = [], new
+    while table is not old and id(table) in row_writes:
+        _, table, rows = row_writes[id(table)]
+        steps.append(rows)
+    if table is not old:
+        return lax.select(ok, new, old)
+    for rows in steps:
+        new = _at(new, jnp.where(ok, -1, rows)).set(old.at[rows].get(mode="clip"), mode="drop")
+    return new
+
+
 def scatter_rows(table: Array, rows: Array, updates: Array, how: Combination, xp: NumPyLike) -> Array:
     """A copy of the table with `updates[i]` combined into row `rows[i]`."""
+    return _logged(_scattered(table, rows, updates, how, xp), table, rows)
+
+
+def _scattered(table: Array, rows: Array, updates: Array, how: Combination, xp: NumPyLike) -> Array:
     if not table.size or not len(rows):
         return table
     if table.dtype == bool and how == "sub":  # each true update flips its element
@@ -118,4 +145,6 @@ def update_rows(
     start, stop = jnp.where(repeated, positions, len(rows)).min(), jnp.where(repeated, positions + 1, 0).max()
     blocks = lax.fori_loop(start, stop, repeat, blocks)
     rows = jnp.where(repeated, -1, rows)
-    return [_at(table, rows).set(block, mode="drop") for table, block in zip(tables, blocks)]
+    return [
+        _logged(_at(table, rows).set(block, mode="drop"), table, rows) for table, block in zip(tables, blocks)
+    ]

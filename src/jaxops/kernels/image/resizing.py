@@ -92,7 +92,9 @@ def resize_bicubic(images: Array, size: np.ndarray, align_corners: bool, half_pi
 
 def _register(op: str, resize: Callable[..., Array]) -> None:
     @kernel(op)
-    def forward(images: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool) -> Array:
+    def forward(
+        images: Array, size: Static, *, align_corners: bool, half_pixel_centers: bool, xp: NumPyLike
+    ) -> Array:
         return resize(images.astype(np.float32), size, align_corners, half_pixel_centers)
 
     @kernel(f"{op}Grad")

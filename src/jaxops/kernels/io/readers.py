@@ -169,12 +169,12 @@ def record_reader(
     return _reader(store, shared_key(node, container, shared_name), records_of)
 
 
-@kernel("ReaderRead", "ReaderReadV2", host=READS)
+@kernel("ReaderRead", "ReaderReadV2", host=READS, blocks="takes")
 def read(reader_handle: Reader, queue_handle: Queue) -> tuple[bytes, bytes]:
     return reader_handle.read(queue_handle, 1)[0]
 
 
-@kernel("ReaderReadUpTo", "ReaderReadUpToV2", host=READS)
+@kernel("ReaderReadUpTo", "ReaderReadUpToV2", host=READS, blocks="takes")
 def read_up_to(reader_handle: Reader, queue_handle: Queue, num_records: Array) -> tuple[Array, Array]:
     found = reader_handle.read(queue_handle, one(num_records, "num_records"))
     return object_array(key for key, _ in found), object_array(value for _, value in found)

@@ -1,5 +1,6 @@
 """Products of matrices and of vectors."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
@@ -36,6 +37,12 @@ def mat_mul(a: Array, b: Array, *, transpose_a: bool, transpose_b: bool) -> Arra
     require(a.ndim == b.ndim == 2, f"a and b must be matrices, not of shapes {_shapes(a, b)}")
     numbers = ((0 if transpose_a else 1,), (1 if transpose_b else 0,)), ((), ())
     labels = (2, 0) if transpose_a else (0, 2), (1, 2) if transpose_b else (2, 1)
+    if a.dtype == np.float32 and 1 in (a.shape[transpose_a], b.shape[not transpose_b]):
+        # A CPU is exact at any setting, but XLA has no fast product with a vector at the highest.
+        product = functools.partial(lax.dot_general, dimension_numbers=numbers)
+        return lax.platform_dependent(
+            a, b, cpu=functools.partial(product, precision="default"), default=product
+        )
     return contraction(lambda a, b: lax.dot_general(a, b, numbers), a, b, labels, (0, 1))
 
 
