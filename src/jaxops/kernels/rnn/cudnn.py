@@ -123,7 +123,8 @@ def _forward(
 
 def _backward(
     has_lengths: bool, input: Array, input_h: Array, input_c: Array, params: Array, *rest: Any,
-    rnn_mode: str, input_mode: str, direction: str, dropout: float, num_proj: int = 0, time_major: bool = True,
+    rnn_mode: str, input_mode: str, direction: str, dropout: float, num_proj: int = 0,
+    time_major: bool = True,
 ) -> Arrays:  # fmt: skip
     """The forward pass is computed again, so of its outputs only reserve_space is read."""
     lengths, (*cotangents, reserved) = rest[0] if has_lengths else None, rest[has_lengths + 3 :][:4]

@@ -1,8 +1,9 @@
 """How cuDNN packs a recurrent network's parameters into one vector.
 
-Each direction of each layer is a pass. All the passes' matrices come first, then all their biases. A pass has
-a matrix [units, inputs] for each gate, a recurrent one for each gate and perhaps a projection, and likewise two
-biases for each gate. An LSTM's gates are input, forget, cell and output; a GRU's are reset, update and new.
+Each direction of each layer is a pass. All the passes' matrices come first, then all their biases. A pass
+has a matrix [units, inputs] for each gate, a recurrent one for each gate and perhaps a projection, and
+likewise two biases for each gate. An LSTM's gates are input, forget, cell and output; a GRU's are reset,
+update and new.
 """
 
 import itertools

@@ -1,0 +1,1 @@
+"""Quantisation: simulated in floats, with ranges, and with scales and zero points."""
