@@ -135,3 +135,9 @@ def test_bfloat16_precision(session):
     x = floats(3, 2)
     assert "bf16[3,2] = dot_general" in str(jax.make_jaxpr(f)(f.state, jnp.asarray(x)))
     assert_same(f(f.state, x)[0][0], session.run("y:0", {"x:0": x}), 2e-2)
+
+
+def test_a_multi_hot_encoding_compiles():
+    ids = tf.TensorSpec([None], tf.int32)
+    f = jaxops.convert(tf.function(lambda x: tf.math.bincount(x, minlength=3, maxlength=3)), ids)
+    assert jax.jit(f)(f.state, np.int32([2, 0, 2]))[0].tolist() == [1, 0, 2]

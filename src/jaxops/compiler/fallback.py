@@ -13,6 +13,8 @@ from jaxops.schema import attrs as attr_values
 from jaxops.schema import dtypes, messages, opdefs, tensors
 from jaxops.schema.dtypes import DType
 
+_SHAPES_KEPT = 64
+
 
 def tensorflow() -> Any:
     try:
@@ -83,7 +85,11 @@ def in_tensorflow(op: str, attrs: opdefs.Attrs) -> Callable[..., list[Any]]:
         tf.compat.v1.get_default_graph().control_outputs.append(node)
         return list(node.outputs)
 
-    return tf.compat.v1.wrap_function(build, [tf.TensorSpec(None, tf.as_dtype(d.enum)) for d in types])
+    @functools.lru_cache(_SHAPES_KEPT)
+    def for_specs(*specs: Any) -> Any:
+        return tf.compat.v1.wrap_function(build, specs)  # some ops refuse inputs of unknown shape
+
+    return lambda *inputs: for_specs(*(tf.TensorSpec(x.shape, x.dtype) for x in inputs))(*inputs)
 
 
 def fallback_kernel(op: str, attrs: opdefs.Attrs) -> Kernel:

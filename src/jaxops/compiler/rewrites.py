@@ -21,6 +21,8 @@ def rewrite(program: Program, store: Store, after_host_ops: bool) -> None:
             changed |= _count_segments(node)
         elif node.call and node.op == "LookupTableFindV2":
             changed |= _table_on_device(node, store, after_host_ops)
+        elif node.call and node.op in ("Bincount", "DenseBincount"):
+            changed |= _fixed_bin_count(node)
         elif node.op == "Const" and node.control:
             changed |= _waits_for_effects_only(node)
     if changed:
@@ -39,6 +41,22 @@ def _count_segments(node: Node) -> bool:
     count = ir.make("Maximum", node.name, [count, constant(0)], T=dtype), 0
     attrs = {**node.attrs, "Tnumsegments": dtype}
     node.become(ir.make(f"{node.op}WithNumSegments", node.name, [*node.inputs, count], node.control, **attrs))
+    return True
+
+
+def _fixed_bin_count(node: Node) -> bool:
+    """With equal minlength and maxlength, as in a multi-hot encoding, the size is clamped to a constant."""
+
+    def bound(ref: Ref) -> int | None:
+        value = ir.source(ref)[0].attrs.get("value") if ir.source(ref)[0].op == "Const" else None
+        return int(value) if value is not None and value.shape == () and value.dtype.kind == "i" else None
+
+    outer, _ = ir.source(node.inputs[1])
+    if outer.op != "Minimum" or outer.problem or (inner := ir.source(outer.inputs[1])[0]).op != "Maximum":
+        return False
+    if inner.problem or (most := bound(outer.inputs[0])) is None or bound(inner.inputs[0]) != most:
+        return False
+    node.inputs[1] = outer.inputs[0]
     return True
 
 

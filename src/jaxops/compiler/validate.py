@@ -84,7 +84,9 @@ def host_cut(program: Program) -> tuple[list[Node], list[Ref]]:
     hosts = [node for node in program.nodes if node.host]
     before = {node for node in ir.ancestors(hosts) if not node.constant or node.kind is Kind.ARG}
     used = [ref for node in program.nodes if node not in before for ref in node.inputs] + program.results
-    return hosts, [ref for ref in dict.fromkeys(used) if ref[0] in before and ref[0].kind is not Kind.ARG]
+    return hosts, [
+        ref for ref in dict.fromkeys(used) if ref[0] in before and ir.source(ref)[0].kind is not Kind.ARG
+    ]
 
 
 def require_traceable(program: Program) -> None:
