@@ -22,7 +22,7 @@ def computed(a, b, c, words):
     )
     return (
         [result.parts() for result in results],
-        ratio.to_float(c),
+        (ratio.to_float(), ratio.plus(c)),
         (Double.of(a) / Double.constant(0.1)).rounded(),
     )
 
@@ -34,7 +34,7 @@ def test_every_bit_is_that_of_a_float64(run):
     np.testing.assert_array_equal(
         np.float64(parts).sum(1), [ratio, ratio * ratio, WORDS * (256 / 255), abs(a) + abs(b)]
     )
-    np.testing.assert_array_equal(narrow, np.float32(ratio + c))
+    np.testing.assert_array_equal(narrow, np.float32([ratio, ratio + c]))
     np.testing.assert_array_equal(whole, np.trunc(a / 0.1 + np.copysign(0.5, a)))
 
 

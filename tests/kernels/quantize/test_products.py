@@ -1,11 +1,15 @@
 """The fused ops have no plain kernel in TensorFlow, so they are compared with float ops on their codes."""
 
+import jax
 import numpy as np
+import pytest
 import tensorflow as tf
 
+from jaxops import raw_ops
 from jaxops.schema import opdefs
 
-from oracle import floats, ints, row, table
+from op_coverage import compared_with
+from oracle import assert_same, floats, ints, row, table
 
 IMAGES = ints(1, 4, 4, 2, dtype=np.uint8, high=256)
 FILTER = ints(2, 2, 2, 2, dtype=np.int8, low=-127, high=128)
@@ -21,11 +25,6 @@ test_plain = table(
     row("QuantizedMatMul", **MATRICES, T1="quint8", T2="quint8", transpose_b=True),
     row("QuantizedMatMul", **MATRICES, T1="quint8", T2="quint8").fails(),
 )
-
-
-def real(x):
-    plain = {tf.quint8: tf.uint8, tf.qint8: tf.int8, tf.qint32: tf.int32}.get(x.dtype, x.dtype)
-    return tf.cast(tf.bitcast(x, plain), tf.float64)
 
 
 def fused(op, **changes):
@@ -44,8 +43,8 @@ def fused(op, **changes):
     }
     arguments = {name: value for name, value in offered.items() if name in (*names, *spec.attrs)} | changes
 
-    def reference(*inputs):
-        given = dict(zip(names, map(real, inputs)))
+    def reference():
+        given = {name: tf.constant(np.float64(arguments[name])) for name in names}
         if convolves:
             convolve = tf.nn.depthwise_conv2d if depthwise else tf.nn.conv2d
             pads = (
@@ -70,12 +69,12 @@ def fused(op, **changes):
             tf.cast(stated * n, tf.float32) for n in (-(2**31), 2**31)
         ]
 
-    return row(op, **arguments).like(reference)
+    return pytest.param(op, arguments, reference, id=op)
 
 
 WORDS = {"bias": np.int32([-9000, 7000]), "Tbias": "qint32"}
 
-test_fused = table(
+FUSED = (
     fused("QuantizedConv2DPerChannel"),
     fused("QuantizedConv2DAndRelu", padding_list=[0, 0, 1, 0, 2, 1, 0, 0]),
     fused("QuantizedConv2DAndRequantize"),
@@ -97,3 +96,12 @@ test_fused = table(
     fused("QuantizedMatMulWithBiasAndRequantize"),
     fused("QuantizedMatMulWithBiasAndReluAndRequantize"),
 )
+
+
+@pytest.mark.parametrize(("op", "arguments", "reference"), FUSED)
+def test_fused(op, arguments, reference):
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    with compared_with("equivalent"):
+        results = jax.jit(lambda arrays: getattr(raw_ops, op)(**arguments | arrays))(arrays)
+    for got, want in zip(jax.tree.leaves(results), tf.nest.flatten(reference()), strict=True):
+        assert_same(got, want)

@@ -51,11 +51,12 @@ class Double:
         xp = namespace(x)
         sign = 1 - 2 * (x < 0).astype(np.int32)
         if x.dtype == np.uint32:
-            length = xp.frexp(xp.where(x >> 24, x >> 8 << 8, x).astype(np.float32))[1]
+            length = Double.of(xp.where(x >> 24, x >> 8 << 8, x).astype(np.float32)).exponent
             return Double(sign, shifted(x, _BITS - length), shifted(x, 56 - length) & _MASK, length)
-        fraction, exponent = xp.frexp(xp.abs(x))
-        high = (fraction * 2.0**_BITS).astype(np.uint32)
-        return Double(sign, high, xp.zeros_like(high), exponent)
+        bits = x.view(np.uint32)
+        biased = bits >> 23 & 255
+        high = (bits << 4 & _MASK | _TOP) * xp.minimum(biased, 1)
+        return Double(sign, high, high * 0, biased.astype(np.int32) - 126)
 
     def _nearest(self, inexact: Array) -> "Double":
         """Rounded from 56 bits, and whether any later one is set, to 53."""
@@ -128,19 +129,26 @@ class Double:
         """The nearest integer, away from zero at a tie, wrapped into an int32."""
         return (self.word() + (self.word(1) & 1)).astype(np.int32) * self.sign
 
+    def _scaled(self, word: Array, end: int) -> Array:
+        """The value of the bits that end this far after the point."""
+        power = (namespace(word).clip(self.exponent + 127, 0, 255) << 23).view(np.float32)
+        return as_rounded((word.astype(np.int32) * self.sign).astype(np.float32) * 2.0**-end) * power
+
+    @compiled
+    def to_float(self) -> Array:
+        return self._scaled(self.high | (self.low != 0).astype(np.uint32), _BITS)
+
     @compiled
     def parts(self) -> list[Array]:
         """Three float32s, the largest first, whose sum this is."""
         words = {24: self.high >> 4, 48: (self.high & 15) << 20 | self.low >> 8, 56: self.low & 255}
-        scale = namespace(self.high).ldexp(self.sign.astype(np.float32), self.exponent)
-        return [as_rounded(word.astype(np.float32) * 2.0**-end) * scale for end, word in words.items()]
+        return [self._scaled(word, end) for end, word in words.items()]
 
     @compiled
-    def to_float(self, plus: Array = None) -> Array:
-        """This number, or its sum with a float32, as a float32."""
-        first, second, lost = self.parts()
-        total = first
-        for part in [second] if plus is None else [plus, second]:
+    def plus(self, x: Array) -> Array:
+        """The sum with a float32, as a float32."""
+        total, second, lost = self.parts()
+        for part in x, second:
             new = as_rounded(total + part)
             taken = as_rounded(new - total)
             total, lost = new, lost + (as_rounded(total - (new - taken)) + as_rounded(part - taken))

@@ -41,7 +41,7 @@ def add(
     def term(codes: Array, limits: Range, alone: bool) -> Array:
         if alone or (limits.dtype, Toutput) != (np.uint8, np.int32):
             return total.code(limits.value(codes))
-        first, second = total.unclamped_code(limits.value(np.uint8([0, 1])))
+        first, second = total.unclamped_code(limits.value(np.arange(2, dtype=np.uint8)))
         return first + codes.astype(np.int32) * (second - first)
 
     return total.holding(term(x, of_x, x.size == 1) + term(y, of_y, y.size == 1 < x.size))

@@ -140,7 +140,8 @@ def _fused_mat_mul(
 ) -> Any:
     given, (a, b, bias) = _named(op, inputs), inputs[:3]
     total = mat_mul(a.astype(np.int32), b.astype(np.int32), transpose_a=transpose_a, transpose_b=transpose_b)
-    of_a, of_b = Range.of(a.dtype, given["min_a"], given["max_a"], "a"), _weights(b, *inputs[5:7], total)
+    of_a = Range.of(a.dtype, given["min_a"], given["max_a"], "a")
+    of_b = _weights(b, given["min_b"], given["max_b"], total)
     min_first = input_quant_mode == "MIN_FIRST"
     step = product(of_a.step if min_first else _symmetric_step(of_a), _symmetric_step(of_b))
     if min_first and bias.dtype.kind == "f":  # a quantised bias already makes up for the value of code 0

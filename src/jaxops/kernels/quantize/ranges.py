@@ -3,7 +3,7 @@
 TensorFlow converts single values in doubles and whole tensors in floats. The two differ, so both are here.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -76,10 +76,10 @@ class Range:
     def value(self, codes: Array) -> Array:
         """The value of a code, by way of doubles."""
         count, width = self._doubles()
-        step = width * Double.constant(2.0 ** (1 - int(count.exponent)))
+        step = replace(width, exponent=width.exponent - (count.exponent - 1))
         near = step.to_float()
         start = product(round_away(quotient(self.low, near)), near)
-        value = (Double.of((codes.astype(np.int32) - self.least).astype(np.uint32)) * step).to_float(start)
+        value = (Double.of((codes.astype(np.int32) - self.least).astype(np.uint32)) * step).plus(start)
         return namespace(value).where(self.span == 0, self.low, value)
 
     def centred(self, codes: Array) -> Array:

@@ -122,9 +122,10 @@ def _by_example(x: Array, axis: int) -> tuple[Array, Array]:
     flat = (step == 0) | ~jnp.isfinite(inverse)
     # The zero point is counted from the nearer end, and rounds away from code 0.
     distances = Double.of(ends) / Double.of(step)
-    first, *rest = distances.parts()
-    below, above = distances.rounded() - ((first % 1 == 0.5) & (sum(rest) == 0) & (first < 127))
-    zero = jnp.clip(jnp.where(first[0] + 1 < first[1], below - 128, 127 - above), -128, 127)
+    fixed = distances.word(20).astype(np.int32)
+    tie = (distances.word(32) == np.uint32(2**31)) & (distances.word(64) == 0) & (fixed < 127 << 20)
+    below, above = distances.rounded() - tie
+    zero = jnp.clip(jnp.where(fixed[0] + 2**20 < fixed[1], below - 128, 127 - above), -128, 127)
     return jnp.where(flat, 0, nearest_codes(x, inverse, zero, -128, 127) - zero), jnp.where(flat, 1, step)
 
 

@@ -59,6 +59,7 @@ def _running(seq_len_max: Array, x: Array) -> Array:
     return (np.arange(len(x), dtype=np.int32) < seq_len_max.astype(np.int32))[:, None, None]
 
 
+@functools.partial(jax.jit, static_argnums=(0, 4, 5))
 def _step(
     order: str, gates: Array, cs_prev: Array, peepholes: Peepholes, forget_bias: float, cell_clip: float
 ) -> _Step:
@@ -75,6 +76,7 @@ def _step(
     return _Step(*lax.stop_gradient((i, cs, f, o, ci, co, co)))._replace(cs=cs, h=o * co)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _step_back(
     order: str, step: _Step, cs_prev: Array, peepholes: Peepholes, cs_grad: Array, h_grad: Array
 ) -> tuple[Array, Array]:
@@ -90,6 +92,7 @@ def _step_back(
     return back, jnp.concatenate([named[gate] for gate in order], -1)
 
 
+@functools.partial(jax.jit, static_argnums=0)
 def _peephole_grads(order: str, gates_grad: Array, cs_prev: Array, cs: Array) -> Arrays:
     named, axes = dict(zip(order, jnp.split(gates_grad, 4, -1))), tuple(range(cs.ndim - 1))
     return tuple((named[gate] * seen).sum(axes) for gate, seen in zip("ifo", (cs_prev, cs_prev, cs)))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.kernels import Array, Offset, check, is_known, kernel, require
+from jaxops.kernels import Array, Offset, check, is_known, kernel, namespace, require
 from jaxops.kernels.array.arguments import require_rank, require_same_shape
 from jaxops.kernels.math.derivatives import derivatives
 
@@ -25,7 +25,9 @@ def _rows(indices: Array, values: Array, batch: int) -> Array:
 
 
 def _counts(rows: Array, chosen: Array, batch: int) -> Array:
-    return jnp.zeros(batch, np.int32).at[rows].add(jnp.asarray(chosen, np.int32), mode="drop")
+    if is_known(rows, chosen):
+        return np.bincount(rows[chosen].clip(0, batch), minlength=batch)[:batch].astype(np.int32)
+    return jnp.zeros(batch, np.int32).at[rows].add(chosen.astype(np.int32), mode="drop")
 
 
 @functools.partial(jax.jit, static_argnames=("batch", "width", "blank"))
@@ -90,8 +92,8 @@ def _ctc_loss(
     blank_is_last: bool,
     inputs: Array,
     labels_indices: Offset,
-    labels_values: Array,
-    sequence_length: Array,
+    labels_values: Offset,
+    sequence_length: Offset,
     *,
     preprocess_collapse_repeated: bool,
     ctc_merge_repeated: bool,
@@ -104,26 +106,26 @@ def _ctc_loss(
     require_same_shape(lengths.shape, (batch,), "sequence_length")
     check((lengths >= 0) & (lengths <= time), "sequence_length{at} = {} is not in [0, {}]", lengths, time)
     rows = _rows(labels_indices, labels, batch)
-    kept = jnp.ones(len(labels), bool)
+    xp, kept = namespace(rows, labels, lengths), np.ones(len(labels), bool)
     given, follows = _counts(rows, kept, batch), rows[1:] == rows[:-1]
     if preprocess_collapse_repeated:
-        kept = kept.at[1:].set(~follows | (labels[1:] != labels[:-1]))
+        kept = xp.concatenate([kept[:1], ~follows | (labels[1:] != labels[:-1])])
     if blank_is_last:
         blank, real = classes - 1, labels < classes - 1  # the others are padding
         check(given > 0, "example{at} has no labels")
         check(labels >= 0, "labels_values{at} = {} is negative", labels)
         message = "the label {} follows one of {} or more, which marks the end of an example's labels"
         check(~follows | real[:-1] | ~real[1:], message, labels[1:], blank)
-        kept &= real
+        kept = kept & real
     else:
         blank = 0
         check((labels > 0) & (labels < classes), "labels_values{at} = {} is not in [1, {})", labels, classes)
     if not ignore_longer_outputs_than_inputs:
         message = "example{at} has {} labels but {} steps; set ignore_longer_outputs_than_inputs to skip it"
         check(given <= lengths, message, given, lengths)
-    longest = int(np.bincount(rows.clip(0, batch), minlength=1).max()) if is_known(rows) else len(labels)
+    longest = int(given.max()) if is_known(rows) else len(labels)
     states, counts = _states(rows, labels, kept, batch, min(longest, time), blank)
-    lengths = jnp.where(given <= lengths, lengths, 0)
+    lengths = xp.where(given <= lengths, lengths, 0)
     loss, gradient = _loss_and_gradient(
         lax.stop_gradient(inputs), states, counts, lengths, blank, ctc_merge_repeated
     )

@@ -20,7 +20,7 @@ from jaxops.kernels.rnn.cudnn_params import Network
 Arrays = tuple[Array, ...]
 
 # reserve_space carries the dropout's stream to the gradient op, a byte in each float.
-_BYTES = np.uint32([0, 8, 16, 24])
+_BYTES = np.arange(0, 32, 8, dtype=np.uint32)
 
 
 def _cell(rnn_mode: str, from_x: Array, from_h: Array, h: Array, c: Array) -> Arrays:
@@ -97,7 +97,7 @@ def _prepared(
     layers = passes // 2 if direction == "bidirectional" else passes
     units = c.shape[-1] if num_proj and c.ndim else h.shape[2]
     network = Network(layers, units, x.shape[2], rnn_mode, input_mode, direction, num_proj)
-    leading = (network.passes, batch)[order]
+    leading = (network.passes, batch) if time_major else (batch, network.passes)
     require_same_shape(h.shape, (*leading, network.outputs), "input_h")
     if rnn_mode == "lstm":
         require_same_shape(c.shape, (*leading, units), "input_c")
