@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from jaxops.cli import catalogue, compile, diff, inspect, run
+from jaxops.cli import catalogue, compile, diff, inspect, port, run
 from jaxops.cli.output import printable
 from jaxops.errors import OpError
 
@@ -22,6 +22,7 @@ def _group() -> None:
 
 app.command("inspect")(inspect.command)
 app.command("run")(run.command)
+app.command("port")(port.command)
 app.command("diff")(diff.command)
 app.command("ops")(catalogue.command)
 app.command("compile")(compile.command)

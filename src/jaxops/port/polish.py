@@ -1,0 +1,120 @@
+"""Joins short statements, and names the variables."""
+
+import collections
+from collections.abc import Mapping
+
+from jaxops.port import names
+from jaxops.port.printing import WIDTH, text
+from jaxops.port.syntax import Block, Expr, Statement, Var, needed, substitution
+
+_CHAIN = ("x", "y", "z")  # for values that are only on their way to the next statement
+_DEEPEST = 3
+
+
+def _depth(value: Expr) -> int:
+    own = value.kind == "call" or (value.kind == "binary" and value.head not in "+-")
+    return own + max(map(_depth, value.args), default=0)
+
+
+def _layers(value: Expr) -> int:
+    """How many functions of the module it calls."""
+    return sum(part.kind == "call" and part.args[0].kind == "name" for part in value.walk())
+
+
+def joined(block: Block, indent: int = 4) -> Block:
+    """A value that is used once is written where it is used, if the line stays short and simple."""
+    result = Statement(None, block.result)
+    body = [*needed(block.body, block.result.variables()), result]
+    uses = collections.Counter(var for statement in body for var in statement.uses())
+    single: dict[Var, Statement] = {}
+    gone = set()
+    for statement in body:
+        if isinstance(statement.value, Block):
+            statement.value = joined(statement.value, indent + 4)
+            continue
+        for var in statement.value.variables():
+            if source := single.get(var):
+                assert isinstance(source.value, Expr)
+                merged = statement.value.rewritten(substitution({var: source.value}))
+                room = WIDTH - indent - (len(text(statement.target)) + 3 if statement.target else 7)
+                is_alias = statement.value.kind == "var"
+                is_receiver = any(
+                    x.kind == "attribute" and x.args[0].head is var for x in statement.value.walk()
+                )
+                if is_alias or (
+                    len(text(merged)) <= room
+                    and _depth(merged) <= _DEEPEST
+                    and _layers(merged) <= 1
+                    and not (is_receiver and source.value.kind == "binary")
+                ):
+                    statement.value = merged
+                    gone.add(source)
+        target = statement.target
+        if target and target.kind == "var" and uses[target.head] == 1 and not statement.pinned:
+            single[target.head] = statement
+    assert isinstance(result.value, Expr)
+    return Block(block.params, [statement for statement in body[:-1] if statement not in gone], result.value)
+
+
+def _last_uses(block: Block) -> dict[Var, int]:
+    """What a nested function uses stays alive for as long as that function does."""
+    last = {var: number for number, statement in enumerate(block.body) for var in statement.uses()}
+    last |= dict.fromkeys(block.result.variables(), len(block.body))
+    for statement in reversed(block.body):
+        if isinstance(statement.value, Block):
+            end = last.get(statement.defines()[0], 0)
+            last |= {var: max(last[var], end) for var in statement.uses()}
+    return last
+
+
+def named(block: Block, taken: frozenset[str], fixed: Mapping[Var, str]) -> Block:
+    """With a name for every variable. That of one which is no longer needed is used again."""
+    given, last, body = dict(fixed), _last_uses(block), []
+    holders = {name: var for var, name in given.items()}
+
+    def choose(var: Var, now: int, *wishes: str) -> None:
+        busy = {name for name, holder in holders.items() if last.get(holder, -1) > now or now < 0}
+        busy |= {name for name, holder in holders.items() if holder in made}
+        hint = names.identifier(var.hint)
+        hint += "_out" * (hint in taken and hint != "p")
+        free = [wish for wish in wishes if wish not in busy and wish not in taken - {"p"}]
+        given[var] = free[0] if free else names.unique(hint, busy | taken)
+        holders[given[var]] = var
+
+    def spelled(part: Expr) -> Expr | None:
+        return Expr("name", given[part.head]) if part.kind == "var" else None
+
+    made: list[Var] = []
+    for param in sorted(block.params, key=lambda param: param.kind != "keyword"):
+        var = param.variables()[0]
+        if param.kind == "keyword" or var.hint == "p":
+            given[var], holders[var.hint] = var.hint, var
+        elif var not in given:
+            choose(var, -1, *(() if var.keeps_hint else _CHAIN))
+    for now, statement in enumerate(block.body):
+        value = statement.value
+        if isinstance(value, Block):
+            value = named(value, taken, {var: given[var] for var in value.variables()})
+        else:
+            value = value.rewritten(spelled)
+        made = statement.defines()
+        dying = [
+            given[var] for var in dict.fromkeys(statement.uses()) if last[var] == now and var not in fixed
+        ]
+        carries_on = len(made) > 1 and len(dying) == len(made)
+        for place, var in enumerate(made):
+            if var not in last:
+                given[var] = "_"
+            elif isinstance(value, Block):
+                choose(var, -1)
+                last[var] = len(block.body)
+            elif carries_on and not var.keeps_hint:
+                choose(var, now, dying[place])
+            elif var.keeps_hint:
+                choose(var, now)
+            elif last[var] == now + 1:
+                choose(var, now, *_CHAIN)
+            else:
+                choose(var, now, *(name for name in dying if name in _CHAIN and _layers(value)))
+        body.append(Statement(statement.target and statement.target.rewritten(spelled), value))
+    return Block([param.rewritten(spelled) for param in block.params], body, block.result.rewritten(spelled))

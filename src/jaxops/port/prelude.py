@@ -1,0 +1,76 @@
+"""Functions that a ported model may need. Their source is copied, so it must fit in 88 columns."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+
+def convolve(
+    x: jax.Array,
+    kernel: jax.Array,
+    strides: Any,
+    padding: Any,
+    dilation: Any = None,
+) -> jax.Array:
+    """Channels come last. The kernel is [*window, inputs per group, outputs]."""
+    space = "DHW"[5 - x.ndim :]
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        strides,
+        padding,
+        rhs_dilation=dilation,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
+        feature_group_count=x.shape[-1] // kernel.shape[-2],
+    )
+
+
+def convolve_transposed(
+    x: jax.Array,
+    kernel: jax.Array,
+    shape: Any,
+    **options: Any,
+) -> jax.Array:
+    """The transpose of convolving an array of this shape."""
+    like = jax.ShapeDtypeStruct(shape, x.dtype)
+    return jax.linear_transpose(lambda y: convolve(y, kernel, **options), like)(x)[0]
+
+
+def window_max(x: jax.Array, window: Any, strides: Any, padding: Any) -> jax.Array:
+    return lax.reduce_window(x, -jnp.inf, lax.max, window, strides, padding)
+
+
+def window_mean(x: jax.Array, window: Any, strides: Any, padding: Any) -> jax.Array:
+    """Padding does not count towards the mean."""
+    total = lax.reduce_window(x, 0.0, lax.add, window, strides, padding)
+    count = lax.reduce_window(jnp.ones_like(x), 0.0, lax.add, window, strides, padding)
+    return total / count
+
+
+def channels_to_space(x: jax.Array, size: int) -> jax.Array:
+    batch, height, width, channels = x.shape
+    x = x.reshape(batch, height, width, size, size, channels // size**2).swapaxes(2, 3)
+    return x.reshape(batch, height * size, width * size, channels // size**2)
+
+
+def space_to_channels(x: jax.Array, size: int) -> jax.Array:
+    batch, height, width, channels = x.shape
+    x = x.reshape(batch, height // size, size, width // size, size, channels)
+    return x.swapaxes(2, 3).reshape(batch, height // size, width // size, -1)
+
+
+def broadcast_axes(shape: Any, other: Any) -> tuple[int, ...]:
+    """The axes over which to sum the gradient of an array that met another shape."""
+    if shape == other:
+        return ()
+    padded = (1,) * (len(other) - len(shape)) + shape
+    return tuple(axis for axis, size in enumerate(padded) if size == 1)
+
+
+def at_trace_time(op: Any, **arguments: Any) -> Any:
+    """An op's result as NumPy arrays, which can be shapes under `jax.jit`."""
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(np.asarray, op(**arguments))

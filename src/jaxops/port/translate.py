@@ -1,0 +1,240 @@
+"""Turns a program's nodes into statements, one assignment each."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxops.compiler import ir
+from jaxops.compiler.analysis import is_pure
+from jaxops.compiler.ir import Kind, Node, Program, Ref
+from jaxops.errors import FailedPreconditionError, UnimplementedError
+from jaxops.kernels.context import Context
+from jaxops.kernels.registry import Role
+from jaxops.kernels.store import Store
+from jaxops.kernels.values import to_host
+from jaxops.port import control, names, raw, rules, sizes
+from jaxops.port.reference import Shapes
+from jaxops.port.syntax import Block, Expr, Statement, code, expression, needed, variable
+from jaxops.port.values import Handle, NoRule, Size, Value, is_uniform, require, type_of
+from jaxops.schema import dtypes
+from jaxops.schema.dtypes import DType
+
+RNG = "\0rng"  # the name of the random key among the variables
+_LITERAL = 16  # the most elements that are written out
+
+
+@dataclass(eq=False)
+class Weight:
+    """An entry of the state: a variable, a constant array or the random key."""
+
+    name: str
+    value: np.ndarray
+    var: Expr
+    is_variable: bool = False
+    new: Expr | None = None  # what the model leaves in it
+    path: tuple[str, ...] = ()  # where it is in the state
+
+
+class Translator:
+    def __init__(self, program: Program, variables: Mapping[str, np.ndarray], shapes: Shapes) -> None:
+        self.shapes, self._variables = shapes, variables
+        self.statements: list[Statement] = []
+        self.weights: list[Weight] = []
+        self.written: dict[str, Value] = {}  # the variables that have changed
+        self.lost_gradients: list[str] = []
+        self._first: dict[str, Value] = {}
+        self._scopes = names.scopes(node.name for node in program.nodes if node.op != "Const")
+        self._scope: tuple[str, ...] = ()
+        self._hint = "x"
+        self._fixed: dict[Expr, Any] = {}  # the shape of each variable in the examples
+        nodes = list(ir.walk(program.nodes))
+        self._used = {ref for node in nodes for ref in node.inputs} | set(program.results)
+        self._used.update(ref for node in nodes for body in node.bodies for ref in body.results)
+        self.node: Node
+
+    def let(self, value: Expr | Block, hint: str | None = None) -> Expr:
+        """A variable that holds this value."""
+        if isinstance(value, Expr) and value.kind == "var":
+            return value
+        target = variable(hint or self._hint, hint is not None)
+        self.assign(target, value)
+        return target
+
+    def assign(self, target: Expr, value: Expr | Block) -> None:
+        self.statements.append(Statement(target, value, self._scope))
+
+    def unpack(self, value: Expr, hints: int | Sequence[str]) -> list[Expr]:
+        """A variable for each part of a tuple."""
+        targets = [
+            variable(hint, True) for hint in ([self._hint] * hints if isinstance(hints, int) else hints)
+        ]
+        self.assign(Expr("tuple", None, tuple(targets)), value)
+        return targets
+
+    @contextlib.contextmanager
+    def block(self, *params: Expr) -> Iterator[Block]:
+        """Statements go into a nested function, whose result the caller sets. Its writes do not last."""
+        outer = self.statements, self.written, self.node, self._scope, self._hint
+        block = Block(list(params))
+        self.statements, self.written = block.body, dict(self.written)
+        yield block
+        block.body = needed(block.body, block.result.variables())
+        self.statements, self.written, self.node, self._scope, self._hint = outer
+
+    def _weight(self, name: str, value: np.ndarray, dtype: DType, is_variable: bool) -> Expr:
+        hint = "key" if name == RNG else names.stem(names.local(name))
+        self.weights.append(Weight(name, value, variable(hint, True), is_variable))
+        var = self.weights[-1].var
+        return var if value.dtype.isbuiltin == 1 else code("_0.astype(_1)", var, type_of(dtype))
+
+    def constant(self, value: np.ndarray, dtype: DType) -> Value:
+        """Arrays of floats are taken for weights, and others are written out if they are short."""
+        value, name = np.asarray(value), self.node.name
+        if dtype.is_numeric and value.ndim and value.size:
+            is_filler = self.node.op != "Const" or names.local(name).startswith(("zeros", "ones", "const"))
+            if (dtype.is_inexact and not is_filler) or (value.size > _LITERAL and not is_uniform(value)):
+                return Value(dtype, value.shape, self._weight(name, value, dtype, False), value)
+        return Value(dtype, value.shape, known=value)
+
+    def read(self, given: Any) -> Any:
+        """A variable's present value; anything else as it is."""
+        if not isinstance(given, Handle):
+            return given
+        name = given.name
+        if name not in self.written and name not in self._first:
+            value = np.zeros(2, np.uint32) if name == RNG else self._variables.get(name)
+            if value is None:
+                raise FailedPreconditionError(f"the variable {name!r} has no value; give a checkpoint")
+            dtype = dtypes.as_dtype(value.dtype)
+            require(dtype.is_numeric, f"the variable {name!r} holds no numbers")
+            self._first[name] = Value(dtype, value.shape, self._weight(name, value, dtype, True))
+        return self.written.get(name) or self._first[name]
+
+    def write(self, handle: Handle, value: Any) -> Handle:
+        held = self.read(handle)
+        new = self.let(value.array if isinstance(value, Value) else value)
+        self.written[handle.name] = Value(held.dtype, held.shape, new)
+        return handle
+
+    def key(self) -> Expr:
+        """A random key that nothing else uses."""
+        rest, key = self.unpack(code("random.split(_0)", self.read(Handle(RNG))), ["key", "subkey"])
+        self.write(Handle(RNG), rest)
+        return key
+
+    def finish(self) -> None:
+        """Note what each variable ends as."""
+        for weight in self.weights:
+            if weight.is_variable and weight.name in self.written:
+                new = self.written[weight.name].array
+                weight.new = new if weight.value.dtype.isbuiltin == 1 else code("_0.astype(jnp.float32)", new)
+
+    def definition(self, var: Expr) -> Expr:
+        """What a variable of the present function was assigned."""
+        found = (each.value for each in reversed(self.statements) if each.target == var)
+        return next((value for value in found if isinstance(value, Expr)), var)
+
+    def uses_outputs(self, ports: range) -> bool:
+        return any((self.node, port) in self._used for port in ports)
+
+    def same_size(self, first: Size, second: Size) -> bool:
+        """Whether two sizes are sure to be equal. A transposed array has its source's dimensions."""
+        return self._origin(first) == self._origin(second)
+
+    def _origin(self, size: Size) -> Expr:
+        size = expression(size)
+        if size.kind != "dimension":
+            return size
+        (axis, rank), made = size.head, self.definition(size.args[0])
+        if made.kind == "call" and made.args[0] == code("jnp.transpose") and made.args[2].is_literal:
+            return self._origin(Expr("dimension", (int(made.args[2].args[axis].head), rank), (made.args[1],)))
+        fixed = self._fixed.get(size.args[0])
+        return size if fixed is None or fixed[axis] is None else expression(fixed[axis])
+
+    def run(
+        self, program: Program, args: Sequence[Any], overrides: Mapping[Node, Any] | None = None
+    ) -> dict[Ref, Any]:
+        """The value of each tensor that bears on the results or the variables. Assertions do not."""
+        roots = [node for node, _ in program.results] + [node for node in program.nodes if node.writes]
+        live = set(ir.ancestors(roots, lambda node: [other for other, _ in node.inputs]))
+        values = {(arg, 0): value for arg, value in zip(program.args, args)}
+        for node in filter(live.__contains__, program.nodes):
+            self.node, self._scope = node, self._scopes.get(node.name, ())
+            self._hint = names.stem(names.local(node.name))
+            inputs = [values[ref] for ref in node.inputs]
+            try:
+                outputs = overrides[node](*inputs) if overrides and node in overrides else self._apply(inputs)
+            except NoRule as error:
+                message = f"it cannot be ported: {error}; keep it in the graph with jaxops.convert"
+                raise UnimplementedError(message, node.name, node.label) from None
+            for port, (output, dtype) in enumerate(zip(outputs, node.dtypes)):
+                if isinstance(output, Expr):
+                    assert dtype is not None
+                    output = Value(dtype, self.shapes.of((node, port)), self.let(output))
+                    self._fixed[output.array] = output.shape
+                values[node, port] = output
+        return values
+
+    def _apply(self, inputs: list[Any]) -> Sequence[Any]:
+        node = self.node
+        if node.kind is Kind.LOOP:
+            return control.loop(self, node, inputs)
+        if node.kind is Kind.BRANCH:
+            return control.branch(self, node, inputs)
+        if node.call is None or node.tapes:
+            raise NoRule("it has no equivalent in plain JAX")
+        if node.forwards:
+            return inputs
+        if node.op == "_JaxCall":
+            require(node.call.kernel.light, "it looks up a table or calls Python")
+            self.lost_gradients.append(node.name)
+            return inputs
+        inputs = [
+            value if given.role in (Role.READ, Role.WRITE) else self.read(value)
+            for value, given in zip(inputs, node.call.inputs)
+        ]
+        if is_pure(node) and all(isinstance(value, Value) for value in inputs):
+            with contextlib.suppress(NoRule):
+                return self._folded(inputs)
+            with contextlib.suppress(NoRule):
+                require(any(value.sizes is not None for value in inputs))
+                return sizes.compute(node, inputs, self._kernel)
+        shaped = [given.role is Role.SHAPED for given in node.call.inputs]
+        known = all(
+            skip or getattr(x, "is_static", 0) or getattr(x, "on_host", 0) for x, skip in zip(inputs, shaped)
+        )
+        at_trace_time = known and is_pure(node) and (node.fold or bool(node.call.host))
+        try:
+            require(not at_trace_time or node.op in rules.STATIC)
+            return rules.apply(self, node, inputs)
+        except NoRule as error:
+            return raw.spelled(self, node, inputs, at_trace_time, str(error))
+
+    def _kernel(self, inputs: list[Any]) -> list[Any]:
+        assert self.node.call is not None
+        with jax.enable_x64(True), Context(Store(), {}, on_host=True).active() as context:
+            return [to_host(value) for value in self.node.call(context, inputs, True)]
+
+    def _folded(self, inputs: list[Value]) -> list[Value]:
+        """Work on constants is done now, unless it is on weights or makes a large array."""
+        node, given = self.node, [value.constant for value in inputs]
+        assert node.call is not None
+        require(not {dtypes.variant, dtypes.resource} & set(node.dtypes))
+        if inputs and not node.fold and not node.call.host:
+            shapes: list[Any] = [self.shapes.of((node, port)) for port in range(len(node.dtypes))]
+            require(all(value.expr is None for value in inputs) and None not in shapes)
+            require(all(None not in shape and np.prod(shape) <= _LITERAL for shape in shapes))
+        return [self.constant(x, dtype) for x, dtype in zip(self._kernel(given), node.dtypes) if dtype]
+
+    def argument(self, value: Value) -> Value:
+        self._fixed[value.array] = value.shape
+        return value
+
+    def fresh(self, like: Value, hint: str) -> Value:
+        """A parameter of a nested function."""
+        return dataclasses.replace(like, expr=variable(hint, True), known=None, sizes=None, on_host=False)
