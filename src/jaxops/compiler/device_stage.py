@@ -97,7 +97,10 @@ class DeviceStage:
     def _put(self, name: str, value: Any) -> Any:
         """A variable's or constant's value in its place on the devices."""
         if (placement := self.store.placement) is None:
-            return value if is_traced(value) else jax.device_put(value, may_alias=False)
+            if is_traced(value):
+                return value
+            # What was read from a file cannot change, so a CPU may use it where it lies.
+            return jax.device_put(value, may_alias=False if value.flags.writeable else None)
         return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
     def run(self, inputs: list[Any]) -> list[Any]:

@@ -136,9 +136,12 @@ class Function:
         def copy(leaf: Any) -> Any:
             if self._placement:
                 return jax.tree.map(_own, self._place(name, leaf))
-            array = np.array(to_host(leaf))
+            is_fixed = isinstance(leaf, np.ndarray) and not leaf.flags.writeable
+            array = leaf if is_fixed else np.array(to_host(leaf))
             return (
-                array if array.dtype.kind == "O" else jnp.asarray(narrowed(array, f"the variable {name!r}"))
+                array
+                if array.dtype.kind == "O"
+                else jax.device_put(narrowed(array, f"the variable {name!r}"))
             )
 
         return jax.tree.map(copy, content)
