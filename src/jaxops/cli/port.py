@@ -47,9 +47,7 @@ def command(
         ported = port(source, list(tensors), list(ends.outputs), given)
         save(ported, out)
     module = ported.module
-    say(
-        f"Wrote {out}/{SOURCE_FILE} ({len(module.source.splitlines())} lines) and {len(module.weights)} arrays."
-    )
+    say(f"Wrote {out}/{SOURCE_FILE}, {len(module.source.splitlines())} lines, and its weights.")
     say(f"apply({', '.join(['state', *ported.keywords])}) matches the graph on inputs of these shapes:")
     for example in ported.examples:
         say(", ".join(str(list(value.shape)) for value in example) or "none", indent=1)

@@ -252,6 +252,9 @@ class _Loop:
             values = t.run(self.body, [counts.get(at, arg) for at, arg in enumerate(args)], overrides)
             carry = self._carry([values[ref] for ref in self.body.results])
             after = list(carry.args) if len(hints) > 1 else [carry]
+            for new, hint in zip(after, hints):
+                if any(statement.target == new for statement in block.body):
+                    new.head.hint, new.head.keeps_hint = hint, True
             last = [n for n, at in self.writes.items() if self._keeps_last(n, self.values[at])]
             emitted = [node for node in self.writes if node not in last or written[node] not in after]
             block.result = expression((carry, packed(written[n] for n in emitted) if emitted else None))

@@ -12,7 +12,7 @@ from jaxops.runtime.feeds import Feed
 
 Example = list[np.ndarray]
 
-_SIDES = (None, 8, 32, 224)  # tried for free dimensions other than the first; None for the batch size
+_SIDES = (8, None, 32, 224)  # tried for free dimensions other than the first; None for the batch size
 _SHAPES = ((None,), (), (None, None), (None, None, None, 1), (None, None, None, 3))  # tried for unknown ranks
 _MOST_TRIES = 40
 

@@ -68,7 +68,7 @@ def _argument(t: Translator, arg: Node, param: Expr, sizes: Sequence[tuple[int, 
             return Value(dtype, shape, t.let(call("np.asarray", param, type_of(dtype))), on_host=True)
         items = [index(param, at) for at in range(sizes[0][0])] if sizes[0] else [param]
         return of_sizes(dtype, objects([call("int", item) for item in items], sizes[0]))
-    array = variable(param.head.hint, True)
+    array = variable("x")
     t.statements.append(Statement(array, call("jnp.asarray", param, type_of(dtype)), pinned=True))
     value = t.argument(Value(dtype, shape, array))
     for axis, seen in enumerate(zip(*sizes)):

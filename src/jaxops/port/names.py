@@ -1,10 +1,11 @@
 """Identifiers and scopes from a graph's names. Whatever goes in, only ASCII words come out."""
 
 import builtins
+import collections
 import itertools
 import keyword
 import re
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 from jaxops.port import prelude
 
@@ -23,7 +24,7 @@ _CALL = re.compile(r"(Stateful)?PartitionedCall(_\d+)?")
 # Keras' applications have no scopes, but say `conv2_block1_1_conv`.
 _BLOCK = re.compile(r"(.*?(?:block|layer|stage|unit|stack|expanded_conv)_?\d+[a-z]?)_(.*[a-z].*)")
 _NOISE = re.compile(r"ReadVariableOp(_\d+)?|read|resource|Read(_\d+)?|Cast(_\d+)?")
-_LONGEST = 24
+_LONGEST = 28
 
 
 def unique(name: str, taken: Container[str]) -> str:
@@ -59,7 +60,22 @@ def stem(name: str) -> str:
 
 
 def identifier(name: str) -> str:
-    return re.sub(r"^[\d_]+", "", name[-_LONGEST:]) or "value"
+    while len(name) > _LONGEST and "_" in name:
+        name = name.partition("_")[2]
+    return re.sub(r"^[\d_]+", "", name[:_LONGEST]) or "value"
+
+
+def renumbered(siblings: Sequence[str]) -> dict[str, str]:
+    """Layers are numbered throughout a model. Numbering them within each parent makes the parents alike."""
+    groups = collections.defaultdict(list)
+    for name in dict.fromkeys(siblings):
+        found = re.fullmatch(r"(.+)_(\d{1,9})", name)
+        groups[found[1] if found else name].append((int(found[2]) if found else 0, name))
+    return {
+        name: name if len(group) > 1 and min(group)[0] < 2 else f"{base}_{place}" if place else base
+        for base, group in groups.items()
+        for place, (_, name) in enumerate(sorted(group))
+    }
 
 
 def local(node: str) -> str:
@@ -75,15 +91,15 @@ def scopes(nodes: Iterable[str]) -> dict[str, tuple[str, ...]]:
     paths = {node: path if path in parents else path[:-1] for node, path in paths.items()}
     # Keras 3 numbers the scope of every layer once more as it exports.
     layers = {path[:2] for path in paths.values() if len(path) > 1}
-    renumbered = {model for model, _ in layers} - {m for m, layer in layers if not re.search(r"_\d+$", layer)}
-    renumbered = {model for model in renumbered if re.search(r"_\d+$", model)}
-    return {node: _scope(path, bool(path) and path[0] in renumbered) for node, path in paths.items()}
+    exported = {model for model, _ in layers} - {m for m, layer in layers if not re.search(r"_\d+$", layer)}
+    exported = {model for model in exported if re.search(r"_\d+$", model)}
+    return {node: _scope(path, bool(path) and path[0] in exported) for node, path in paths.items()}
 
 
-def _scope(path: tuple[str, ...], renumbered: bool) -> tuple[str, ...]:
+def _scope(path: tuple[str, ...], exported: bool) -> tuple[str, ...]:
     pieces: list[str] = []
     for piece in path[:32]:
-        piece = snake(piece.removesuffix("_1") if renumbered else piece)
+        piece = snake(piece.removesuffix("_1") if exported else piece)
         block = _BLOCK.fullmatch(piece)
         pieces += block.groups() if block else [piece]
     return tuple(pieces)

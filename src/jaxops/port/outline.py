@@ -19,7 +19,7 @@ class Function:
     name: str
     block: Block
     height: int = 0
-    defaults: dict[str, Expr] = field(default_factory=dict)  # of its keyword parameters
+    defaults: dict[str, Expr | None] = field(default_factory=dict)  # of its keyword parameters
 
 
 @dataclass(eq=False)
@@ -58,6 +58,7 @@ def _function(name: str, block: Block, state: Expr, weights: list[Weight], path:
         owned[home if home and home.name and not _is_stored(weight, weights) else None].append(weight)
     wanted.update(var for weight in owned[None] if weight.new for var in weight.new.variables())
     body, keys, height = [], set[str](), 0
+    places_in = names.renumbered([unit.name for unit in units if unit.name])
     for unit in units:
         if unit.name is None:
             body += unit.statements
@@ -66,7 +67,7 @@ def _function(name: str, block: Block, state: Expr, weights: list[Weight], path:
         mine = {weight.var.head for weight in owned[unit]}
         inputs = [Expr("var", var) for var in dict.fromkeys(unit.uses()) if var not in mine]
         inputs.sort(key=lambda each: each.head in users and each.head not in makers and each.head.keeps_hint)
-        keys.add(place := names.unique(unit.name, keys))
+        keys.add(place := names.unique(places_in[unit.name] if path else unit.name, keys))
         params, own = list(inputs), variable("p", True)
         if mine:
             params, inputs = [own, *params], [index(state, key(place)), *inputs]
@@ -75,9 +76,7 @@ def _function(name: str, block: Block, state: Expr, weights: list[Weight], path:
         inner.block = _with_own_variables(inner.block)
         if len(outputs) == 1:
             outputs[0].hint, outputs[0].keeps_hint = unit.name, False
-        body.append(
-            Statement(result if outputs else None, call(Expr("function", inner), *inputs), pinned=False)
-        )
+        body.append(Statement(result if outputs else None, call(Expr("function", inner), *inputs)))
         height = max(height, inner.height + 1)
     return Function(
         name, _with_weights(Block(block.params, body, block.result), state, owned[None], path, keys), height
@@ -122,9 +121,11 @@ def _units(statements: list[Statement], weights: set[Var], is_top: bool) -> list
         for statement in statements:
             if statement.scope:
                 groups[statement.scope[0]].append(statement)
-        weighted = {
-            name for name, group in groups.items() if any(weights.intersection(s.uses()) for s in group)
-        }
+        homes = collections.defaultdict(set)
+        for statement in statements:
+            for var in weights.intersection(statement.uses()):
+                homes[var].add(statement.scope[:1])
+        weighted = {name for home in homes.values() if len(home) == 1 for scope in home for name in scope}
         minor = []
         for name, group in groups.items():
             inner = {s.scope[1] for s in group if len(s.scope) > 1 and weights.intersection(s.uses())}
@@ -175,22 +176,24 @@ def _ready(statements: list[Statement], missing: set[Var]) -> list[Statement]:
 
 
 def _form(unit: _Unit) -> object:
-    """What a lone statement does, whatever it does it to."""
-    value = unit.statements[0].value
-    if unit.name or isinstance(value, Block) or unit.statements[0].pinned:
+    """What a unit does, whatever it does it to."""
+    if any(each.pinned or (isinstance(each.value, Block) and not unit.name) for each in unit.statements):
         return unit
-    return value.rewritten(lambda part: Expr("var") if part.kind == "var" or part.is_literal else None)
+    parts = Block([], unit.statements).rewritten(
+        lambda x: Expr("var") if x.kind == "var" or x.is_literal else None
+    )
+    return tuple((part.kind, part.head) for part in parts.walk())
 
 
 def _longest_repeat(forms: list[int]) -> tuple[int, int, int]:
     """The start, the period and the count of the repetition that saves the most statements."""
-    best, saved = (0, 0, 0), 7
+    best, saved = (0, 0, 0), 4
     for period in range(3, min(_LONGEST_REPEAT, len(forms) // 2) + 1):
         run = 0
         for end in range(period, len(forms)):
             run = run + 1 if forms[end] == forms[end - period] else 0
             count = run // period + 1
-            if (count - 1) * period - count > saved:
+            if (count - 1) * period - count > saved and len(set(forms[end - period : end])) > 2:
                 best, saved = (end + 1 - run - period, period, count), (count - 1) * period - count
     return best
 
@@ -202,8 +205,11 @@ def _with_repeats(units: list[_Unit]) -> list[_Unit]:
     if not count:
         return units
     end = start + period * count
+    for unit in units[start:end]:
+        for statement in unit.statements if unit.name else ():
+            statement.scope = (unit.name or "", *statement.scope)
     repeats = [
-        _Unit(f"block_{number + 1}", [unit.statements[0] for unit in units[at : at + period]])
+        _Unit(f"block_{number + 1}", [each for unit in units[at : at + period] for each in unit.statements])
         for number, at in enumerate(range(start, end, period))
     ]
     _give_alike(repeats, {var for unit in [*repeats, *units[end:]] for var in unit.uses()})

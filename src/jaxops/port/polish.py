@@ -1,6 +1,7 @@
 """Joins short statements, and names the variables."""
 
 import collections
+import itertools
 from collections.abc import Mapping
 
 from jaxops.port import names
@@ -67,10 +68,32 @@ def _last_uses(block: Block) -> dict[Var, int]:
     return last
 
 
+def _heirs(block: Block) -> dict[Var, Var]:
+    """Where a step's results feed the same step again, the argument whose place each result takes."""
+    heirs: dict[Var, Var] = {}
+    for first, second in itertools.pairwise(block.body):
+        this, then = first.value, second.value
+        if len(first.defines()) < 2 or isinstance(this, Block) or isinstance(then, Block):
+            continue
+        if this.kind == then.kind == "call" and this.args[0] == then.args[0]:
+            for old, new in zip(this.args, then.args):
+                if old.kind == new.kind == "var" and new.head in first.defines():
+                    heirs[new.head] = old.head
+                    old.head.hint, old.head.keeps_hint = "carry", True
+            if heirs.keys() >= set(first.defines()):
+                heirs |= zip(second.defines(), first.defines())
+    return heirs
+
+
+def _ignored(part: Expr) -> Expr | None:
+    unused = Expr("name", "_")
+    return unused if part.kind == "tuple" and set(part.args) == {unused} else None
+
+
 def named(block: Block, taken: frozenset[str], fixed: Mapping[Var, str]) -> Block:
     """With a name for every variable. That of one which is no longer needed is used again."""
     given, last, body = dict(fixed), _last_uses(block), []
-    holders = {name: var for var, name in given.items()}
+    holders, heirs = {name: var for var, name in given.items()}, _heirs(block)
 
     def choose(var: Var, now: int, *wishes: str) -> None:
         busy = {name for name, holder in holders.items() if last.get(holder, -1) > now or now < 0}
@@ -101,20 +124,23 @@ def named(block: Block, taken: frozenset[str], fixed: Mapping[Var, str]) -> Bloc
         dying = [
             given[var] for var in dict.fromkeys(statement.uses()) if last[var] == now and var not in fixed
         ]
-        carries_on = len(made) > 1 and len(dying) == len(made)
-        for place, var in enumerate(made):
-            if var not in last:
+        for var in made:
+            if var in fixed:
+                continue
+            if var not in last and var not in heirs:
                 given[var] = "_"
             elif isinstance(value, Block):
                 choose(var, -1)
                 last[var] = len(block.body)
-            elif carries_on and not var.keeps_hint:
-                choose(var, now, dying[place])
+            elif var in heirs:
+                choose(var, now, given[heirs[var]])
             elif var.keeps_hint:
                 choose(var, now)
             elif last[var] == now + 1:
                 choose(var, now, *_CHAIN)
             else:
                 choose(var, now, *(name for name in dying if name in _CHAIN and _layers(value)))
-        body.append(Statement(statement.target and statement.target.rewritten(spelled), value))
+        body.append(
+            Statement(statement.target and statement.target.rewritten(spelled).rewritten(_ignored), value)
+        )
     return Block([param.rewritten(spelled) for param in block.params], body, block.result.rewritten(spelled))

@@ -20,6 +20,7 @@ from jaxops.port.module import WEIGHTS_FILE, Input, Module, write_module
 from jaxops.port.reference import FIXED_RANDOM, Reference, is_static
 from jaxops.runtime.feeds import Feed
 from jaxops.runtime.function import Options, Source, _may_be_known
+from jaxops.schema.tensors import PartialShape
 
 SOURCE_FILE = "model.py"
 
@@ -44,11 +45,22 @@ def port(source: Source, inputs: Sequence[str], outputs: Sequence[str], given: M
     wide = any(dtype and dtype.is_wide and dtype.is_inexact for dtype in types_used)
     reference, keywords = Reference(program, source.store), names.parameters(inputs)
     arrays = {feed.name: np.asarray(feed.checked(given[feed.name])) for feed in feeds if feed.name in given}
+    for feed, output in zip(feeds, source.feeds):  # where the graph is cut, only inference gives a shape
+        if feed.shape is None and feed.name in arrays and _fits(arrays[feed.name].shape, output.shape):
+            feed.shape = output.shape
     with jax.enable_x64(wide or jax.config.jax_enable_x64):
         examples = choose_examples(reference, feeds, arrays)
         described = [Input(keyword, feed.shape) for keyword, feed in zip(keywords, feeds)]
         module = write_module(reference, described, outputs, examples)
     return Port(module, keywords, list(outputs), reference, examples, wide)
+
+
+def _fits(shape: tuple[int, ...], declared: PartialShape) -> bool:
+    return (
+        declared is not None
+        and len(declared) == len(shape)
+        and all(a in (None, b) for a, b in zip(declared, shape))
+    )
 
 
 def imported(source: str, folder: str) -> Any:

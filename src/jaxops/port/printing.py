@@ -50,7 +50,7 @@ def text(value: Expr) -> str:
     head, args = value.head, value.args
     match value.kind:
         case "var":
-            return names.identifier(head.hint) if head.keeps_hint else "value"
+            return names.identifier(head.hint) if head.keeps_hint else "values"
         case "attribute":
             return f"{_operand(args[0], _ATOM)}.{head}"
         case "dimension":
@@ -66,6 +66,8 @@ def text(value: Expr) -> str:
             return head + _operand(args[0], _ATOM)
         case "binary":
             level = _BINDING[head]
+            if head == "@" and args[0].kind == "binary" and args[0].head != "@":
+                return f"({text(args[0])}) @ {_operand(args[1], level + 1)}"
             return f"{_operand(args[0], level + (level == 1))} {head} {_operand(args[1], level + 1)}"
         case "if":
             return "{} if {} else {}".format(*(_operand(arg, 1) for arg in args))
@@ -172,15 +174,14 @@ def _rolled(body: list[Statement], start: int, indent: str, taken: set[str]) -> 
 def function(
     name: str,
     block: Block,
-    defaults: Mapping[str, Expr],
+    defaults: Mapping[str, Expr | None],
     indent: str = "",
     taken: frozenset[str] = frozenset(),
     preface: tuple[str, ...] = (),
 ) -> Iterator[str]:
     """The lines of a definition whose variables are named. `preface` has the lines that open its body."""
-    params = [
-        Expr("keyword", x.head, (defaults[x.head],)) if x.kind == "keyword" else x for x in block.params
-    ]
+    params = [x.args[0] if x.kind == "keyword" else x for x in block.params if not defaults.get(x.head)]
+    params += [Expr("keyword", name, (value,)) for name, value in defaults.items() if value]
     header = Expr("call", None, (Expr("name", name), *params))
     yield from _broken("def ", header, ":", indent) or [f"{indent}def {text(header)}:  # fmt: skip"]
     indent, start = indent + "    ", 0

@@ -42,18 +42,19 @@ class Shapes:
         self._seen = seen
         self.free: dict[Shape, Expr] = {}  # the inputs' dimensions, by their sizes in the examples
 
-    def _dimensions(self, ref: Ref) -> list[Shape] | None:
+    def sizes(self, ref: Ref) -> list[Shape] | None:
+        """For each axis, its size in each example."""
         found = [seen[ref] for seen in self._seen if ref in seen]
         return list(zip(*found)) if len(set(map(len, found))) == 1 else None
 
     def of(self, ref: Ref) -> tuple[int | None, ...] | None:
-        found = self._dimensions(ref)
+        found = self.sizes(ref)
         return None if found is None else tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in found)
 
     def row_of(self, variable: Ref) -> list[Size] | None:
         """The shape of what a loop writes to the list in one of its variables."""
         node, _ = ir.source(variable[0].bodies[1].results[variable[1]])
-        found = self._dimensions(node.inputs[WRITES[node.op][2]]) if node.op in WRITES else None
+        found = self.sizes(node.inputs[WRITES[node.op][2]]) if node.op in WRITES else None
         row: list[Any] = [x[0] if len(set(x)) == 1 else self.free.get(x) for x in found or ()]
         return None if found is None or None in row else row
 

@@ -53,7 +53,8 @@ def _common_name(group: list[Function]) -> str:
         return names.identifier(re.sub(r"(_\d+)+$", "", group[0].name))
     shared = [word for word in dict.fromkeys(words[0]) if word and all(word in other for other in words)]
     commonest = collections.Counter("_".join(filter(None, each)) for each in words).most_common(1)[0][0]
-    return names.identifier("_".join(shared) or commonest or "layer")
+    kinds = sorted({"_".join(filter(None, each)) for each in words})
+    return names.identifier("_".join(shared or (kinds if len(kinds) <= 3 else [commonest])) or "layer")
 
 
 def _merged(
@@ -64,7 +65,8 @@ def _merged(
     for column, label in zip(columns, labels):
         if len(set(column)) > 1 and column not in params:
             name = names.unique(label, {*shared.defaults, *names.TAKEN})
-            shared.defaults[name] = collections.Counter(column).most_common(1)[0][0]
+            commonest, count = collections.Counter(column).most_common(1)[0]
+            shared.defaults[name] = commonest if count > 1 else None
             params[column] = variable(name, True)
     places = iter(columns)
     shared.block = shared.block.rewritten(
@@ -122,5 +124,5 @@ def _without_defaults(part: Expr) -> Expr | None:
     if part.kind != "call" or part.args[0].kind != "function":
         return None
     function = part.args[0].head
-    args = [x for x in part.args[1:] if x.kind != "keyword" or x.args[0] != function.defaults[x.head]]
+    args = [x for x in part.args[1:] if x.kind != "keyword" or x.args[0] != function.defaults.get(x.head)]
     return Expr("call", None, (Expr("name", function.name), *args))

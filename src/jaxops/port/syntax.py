@@ -1,4 +1,4 @@
-"""The code being written, as trees. Text from a graph enters only as an escaped literal or through `names`."""
+"""The code being written, as trees. A graph's text enters only as escaped literals or through `names`."""
 
 import ast
 import functools

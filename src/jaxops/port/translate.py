@@ -1,5 +1,6 @@
 """Turns a program's nodes into statements, one assignment each."""
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from jaxops.schema import dtypes
 from jaxops.schema.dtypes import DType
 
 RNG = "\0rng"  # the name of the random key among the variables
+_UNSCOPED = ("Const", "NoOp", "ReadVariableOp")  # they are named as if their user were a scope
 _LITERAL = 16  # the most elements that are written out
 
 
@@ -48,13 +50,16 @@ class Translator:
         self.written: dict[str, Value] = {}  # the variables that have changed
         self.lost_gradients: list[str] = []
         self._first: dict[str, Value] = {}
-        self._scopes = names.scopes(node.name for node in program.nodes if node.op != "Const")
+        self._scopes = names.scopes(n.name for n in program.nodes if not n.forwards and n.op not in _UNSCOPED)
         self._scope: tuple[str, ...] = ()
         self._hint = "x"
         self._fixed: dict[Expr, Any] = {}  # the shape of each variable in the examples
-        nodes = list(ir.walk(program.nodes))
-        self._used = {ref for node in nodes for ref in node.inputs} | set(program.results)
-        self._used.update(ref for node in nodes for body in node.bodies for ref in body.results)
+        self.values: dict[Ref, Any] = {}
+        self.users: dict[Ref, list[Node | None]] = collections.defaultdict(list)  # None for a result
+        for each in [program, *(body for node in ir.walk(program.nodes) for body in node.bodies)]:
+            uses = [(ref, node) for node in each.nodes if not node.forwards for ref in node.inputs]
+            for ref, user in [*uses, *((ref, None) for ref in each.results)]:
+                self.users[ir.source(ref)].append(user)
         self.node: Node
 
     def let(self, value: Expr | Block, hint: str | None = None) -> Expr:
@@ -71,7 +76,8 @@ class Translator:
     def unpack(self, value: Expr, hints: int | Sequence[str]) -> list[Expr]:
         """A variable for each part of a tuple."""
         targets = [
-            variable(hint, True) for hint in ([self._hint] * hints if isinstance(hints, int) else hints)
+            variable(hint, True)
+            for hint in ([f"{self._hint}_{n}" for n in range(hints)] if isinstance(hints, int) else hints)
         ]
         self.assign(Expr("tuple", None, tuple(targets)), value)
         return targets
@@ -139,9 +145,6 @@ class Translator:
         found = (each.value for each in reversed(self.statements) if each.target == var)
         return next((value for value in found if isinstance(value, Expr)), var)
 
-    def uses_outputs(self, ports: range) -> bool:
-        return any((self.node, port) in self._used for port in ports)
-
     def same_size(self, first: Size, second: Size) -> bool:
         """Whether two sizes are sure to be equal. A transposed array has its source's dimensions."""
         return self._origin(first) == self._origin(second)
@@ -151,10 +154,11 @@ class Translator:
         if size.kind != "dimension":
             return size
         (axis, rank), made = size.head, self.definition(size.args[0])
+        if (fixed := self._fixed.get(size.args[0])) and fixed[axis] is not None:
+            return expression(fixed[axis])
         if made.kind == "call" and made.args[0] == code("jnp.transpose") and made.args[2].is_literal:
             return self._origin(Expr("dimension", (int(made.args[2].args[axis].head), rank), (made.args[1],)))
-        fixed = self._fixed.get(size.args[0])
-        return size if fixed is None or fixed[axis] is None else expression(fixed[axis])
+        return size
 
     def run(
         self, program: Program, args: Sequence[Any], overrides: Mapping[Node, Any] | None = None
@@ -163,6 +167,7 @@ class Translator:
         roots = [node for node, _ in program.results] + [node for node in program.nodes if node.writes]
         live = set(ir.ancestors(roots, lambda node: [other for other, _ in node.inputs]))
         values = {(arg, 0): value for arg, value in zip(program.args, args)}
+        self.values |= values
         for node in filter(live.__contains__, program.nodes):
             self.node, self._scope = node, self._scopes.get(node.name, ())
             self._hint = names.stem(names.local(node.name))
@@ -177,7 +182,7 @@ class Translator:
                     assert dtype is not None
                     output = Value(dtype, self.shapes.of((node, port)), self.let(output))
                     self._fixed[output.array] = output.shape
-                values[node, port] = output
+                values[node, port] = self.values[node, port] = output
         return values
 
     def _apply(self, inputs: list[Any]) -> Sequence[Any]:

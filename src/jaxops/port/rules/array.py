@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+from jaxops.port.rules import idioms
 from jaxops.port.rules.table import operands, rule, templates
 from jaxops.port.sizes import combine
 from jaxops.port.syntax import Expr, call, code, expression, index, packed
@@ -52,7 +53,9 @@ def broadcast_gradient_args(a: Value, b: Value, *, t: Any) -> list[Value]:
 
 
 @rule("Reshape", kinds=_NUMBERS)
-def reshape(x: Value, shape: Value) -> Expr:
+def reshape(x: Value, shape: Value, *, t: Any) -> Any:
+    if shortcut := idioms.plain_product(t) or idioms.plain_vector(t, x):
+        return shortcut
     sizes = shape.as_tuple
     return call(
         code("_0.reshape", x),
@@ -68,7 +71,9 @@ def expand_dims(x: Value, axis: Value) -> Expr:
 
 
 @rule("Squeeze", kinds=_NUMBERS)
-def squeeze(x: Value, *, squeeze_dims: tuple[int, ...]) -> Expr:
+def squeeze(x: Value, *, squeeze_dims: tuple[int, ...], t: Any) -> Any:
+    if vector := idioms.same_vector(t):
+        return vector
     axes = {axis % x.rank: axis for axis in squeeze_dims}
     return call("jnp.squeeze", x, axis=packed(axes.values()) if axes else None)
 

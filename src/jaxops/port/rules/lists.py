@@ -96,6 +96,18 @@ def write(*inputs: Any, t: Any, resize_if_index_out_of_bounds: bool = False) -> 
     return dataclasses.replace(items, rows=t.let(code("_0.at[_1].set(_2)", rows, position.number, item)))
 
 
+@rule("TensorListConcatV2")
+def concat(items: Items, *_: Value, t: Any) -> list[Expr]:
+    require(not t.users[t.node, 1], "the lengths of its items are used")
+    return [code("_0.reshape(-1, *_0.shape[2:])", t.let(rows_of(items)))]
+
+
+@rule("TensorListPopBack")
+def pop(items: Items, _: Value) -> list[Any]:
+    rows = rows_of(items)
+    return [Items(items.dtype, combine("Sub", items.length, 1), code("_0[:-1]", rows)), code("_0[-1]", rows)]
+
+
 @rule("TensorListPushBack")
 def push(items: Items, item: Value, *, t: Any) -> Items:
     require(isinstance(item, Value) and (items.rows or items.length == 0), "it pushes onto an unwritten list")

@@ -8,7 +8,7 @@ from jaxops.port.syntax import Expr, call, code, packed
 from jaxops.port.values import Value, require, type_of
 from jaxops.schema.dtypes import DType
 
-templates("iufc", Add="_0 + _1", AddV2="_0 + _1", Sub="_0 - _1", Neg="-_0", Square="jnp.square(_0)")
+templates("iufc", Neg="-_0", Square="jnp.square(_0)")
 templates("iufcb", Equal="_0 == _1", NotEqual="_0 != _1")
 templates("iuf", Less="_0 < _1", LessEqual="_0 <= _1", Greater="_0 > _1", GreaterEqual="_0 >= _1")
 templates("iuf", Maximum="jnp.maximum(_0, _1)", Minimum="jnp.minimum(_0, _1)", FloorMod="_0 % _1")
@@ -16,7 +16,7 @@ templates("iuf", Abs="jnp.abs(_0)", Sign="jnp.sign(_0)", SquaredDifference="jnp.
 templates("iuf", ClipByValue="jnp.clip(_0, _1, _2)")
 templates("iu", FloorDiv="_0 // _1", BitwiseAnd="_0 & _1", BitwiseOr="_0 | _1", BitwiseXor="_0 ^ _1")
 templates("b", LogicalAnd="_0 & _1", LogicalOr="_0 | _1", LogicalNot="~_0")
-templates("fc", Div="_0 / _1", RealDiv="_0 / _1", Reciprocal="1 / _0", Inv="1 / _0", Conj="jnp.conj(_0)")
+templates("f", Reciprocal="1 / _0", Inv="1 / _0")
 templates("fc", Exp="jnp.exp(_0)", Log="jnp.log(_0)", Sqrt="jnp.sqrt(_0)", Tanh="jnp.tanh(_0)")
 templates(
     "f", **{op: f"jnp.{op.lower()}(_0)" for op in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Expm1", "Log1p")}
@@ -28,12 +28,21 @@ templates("f", Pow="jnp.power(_0, _1)", Atan2="jnp.arctan2(_0, _1)", Sigmoid="ja
 templates("f", DivNoNan="jnp.where(_1 == 0, 0, _0 / jnp.where(_1 == 0, 1, _1))")
 templates("f", SigmoidGrad="_1 * _0 * (1 - _0)", TanhGrad="_1 * (1 - _0 * _0)")
 templates("c", ComplexAbs="jnp.abs(_0)", Angle="jnp.angle(_0)", Real="jnp.real(_0)", Imag="jnp.imag(_0)")
-templates("c", FFT="jnp.fft.fft(_0)", IFFT="jnp.fft.ifft(_0)")
+templates("c", Conj="jnp.conj(_0)", FFT="jnp.fft.fft(_0)", IFFT="jnp.fft.ifft(_0)")
 
 
-@rule("Mul", kinds="iufc")
-def multiply(x: Value, y: Value) -> Expr:
-    return code("_0 * _1", *operands(x, y))
+def _arithmetic(operator: str, neutral: int, x: Value, y: Value) -> Any:
+    if y.is_number and y.known == neutral:
+        return x
+    if x.is_number and x.known == neutral and operator in "+*":
+        return y
+    return code(f"_0 {operator} _1", *operands(x, y))
+
+
+rule("Add", "AddV2", kinds="iufc")(functools.partial(_arithmetic, "+", 0))
+rule("Sub", kinds="iufc")(functools.partial(_arithmetic, "-", 0))
+rule("Mul", kinds="iufc")(functools.partial(_arithmetic, "*", 1))
+rule("Div", "RealDiv", kinds="f")(functools.partial(_arithmetic, "/", 1))
 
 
 @rule("AddN")

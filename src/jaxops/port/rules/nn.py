@@ -80,7 +80,9 @@ def batch_norm(
     is_training: bool,
     t: Any,
 ) -> list[Expr]:
-    require(not is_training and x.dtype == scale.dtype and not t.uses_outputs(range(3, 6)))
+    require(
+        not is_training and x.dtype == scale.dtype and not any(t.users[t.node, port] for port in (3, 4, 5))
+    )
     factor = t.let(code("_0 * lax.rsqrt(_1 + _2)", scale, variance, np.float32(epsilon)), "scale")
     spread = [_per_channel(each, x.rank, data_format) for each in (mean, factor, offset)]
     return [code("(_0 - _1) * _2 + _3", x, *spread), mean.array, variance.array]
