@@ -17,6 +17,7 @@ core.example.example core.framework.dataset_options core.framework.graph core.fr
 core.framework.variable core.protobuf.composite_tensor_variant core.protobuf.meta_graph
 core.protobuf.queue_runner core.protobuf.saved_model core.protobuf.tensor_bundle core.protobuf.tpu.topology
 core.util.event core.util.saved_tensor_slice python.training.checkpoint_state compiler.xla.xla_data
+core.protobuf.debug_event core.protobuf.tpu.tpu_embedding_configuration
 """.split()  # noqa: SIM905
 
 # Ops that graphs hold but the current TensorFlow no longer registers.
