@@ -1,0 +1,1 @@
+"""TPU embeddings: tables looked up and trained beside the model, which sees only their activations."""
