@@ -103,11 +103,11 @@ def frozen(path, names=("x", "layer/w", "layer/product", "y")):
     ],
 )
 def test_names_stay_text(lint, tmp_path, name, keyword):
-    graph = frozen(tmp_path / "g.pb", [name, f"{name}/{name}", f"{name}/{name}/{name}", f"{name}/y/{name}"])
+    graph = frozen(tmp_path / "g.pb", [name, f"{name}/{name}", f"{name}/{name}/{name}", f"y/{name}"])
     port(graph, str(tmp_path / "out"))
     apply, state, source = loaded(tmp_path / "out")
     (output,) = apply(state, **{keyword: floats(1, 2)})[0].items()
-    assert output[0] == f"{name}/y/{name}:0" and source.isascii()
+    assert output[0] == f"y/{name}:0" and source.isascii()
     np.testing.assert_allclose(output[1], np.tanh(floats(1, 2) @ floats(2, 2)), rtol=1e-5)
     assert not any(isinstance(node, ast.Raise) for node in ast.walk(ast.parse(source)))
     lint(tmp_path / "out")

@@ -57,7 +57,15 @@ def binary(x):
     return (
         [[f(x, y), f(i, -3), f(2.0, x)] for f in both],
         [f(i, -3) for f in bits],
-        [x / y, x - (y - x), x / (y * x), -(-x), tf.pow(tf.abs(x), y), tf.atan2(x, y), tf.add_n([x, y, x])],
+        [
+            x / y,
+            x - (y - x),
+            x / (y * x),
+            tf.negative(-x),
+            tf.pow(tf.abs(x), y),
+            tf.atan2(x, y),
+            tf.add_n([x, y, x]),
+        ],
         [m.divide_no_nan(x, tf.floor(y)), (x > 0) & ~(y > 0) | (x > y), tf.equal(x > 0, y > 0), x * 1 + 0],
         [
             raw.ClipByValue(t=x, clip_value_min=-1.0, clip_value_max=0.5),
@@ -106,7 +114,7 @@ def movement(x):
             tf.range(1, n),
         ],
         [tf.shape(x), tf.size(x), tf.reduce_prod(tf.shape(x)) % 5, x / tf.cast(n, tf.float32), n > 2],
-        tf.gradients(tf.reduce_mean(x * x[:1]), x),
+        tf.gradients(tf.reduce_mean(x * x * floats(4)), x),
     )
 
 
@@ -139,7 +147,7 @@ def test_other_ops_stay_raw_and_may_give_shapes(ported, lint, tmp_path):
 
     model = ported(build, [None, 3])
     assert model.raw == ["BroadcastArgs", "BroadcastTo", "Cumsum", "Qr"]
-    assert [*model.run(x=floats(5, 3)).values()][0].shape == (2, 5, 3)
+    assert model.run(x=floats(5, 3))["BroadcastTo:0"].shape == (2, 5, 3)
     lint(tmp_path)
 
 

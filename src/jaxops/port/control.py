@@ -133,7 +133,7 @@ class _Loop:
         with self.t.block():
             values = self.t.run(self.condition, self._trial_args())
         counters = {(self.condition.args[position], 0): position for position in self.counters}
-        bounds = []
+        bounds: list[Size] = []
         for term in trips._conjuncts(self.condition.results[0]):
             node = term[0]
             if getattr(values[term], "known", None) is not None and values[term].known.all():

@@ -9,6 +9,7 @@ from jaxops.port.syntax import Block, Expr, Statement, Var, call, index, key, pa
 from jaxops.port.translate import RNG, Weight
 
 _WORTH_A_FUNCTION = 6  # statements, for a scope without weights
+_MOST_RESULTS = 5  # of such a scope, which may have twice as many parameters
 _LONGEST_REPEAT = 100
 
 
@@ -67,6 +68,9 @@ def _function(name: str, block: Block, state: Expr, weights: list[Weight], path:
         mine = {weight.var.head for weight in owned[unit]}
         inputs = [Expr("var", var) for var in dict.fromkeys(unit.uses()) if var not in mine]
         inputs.sort(key=lambda each: each.head in users and each.head not in makers and each.head.keeps_hint)
+        if not mine and max(len(outputs), len(inputs) / 2) > _MOST_RESULTS:
+            body += unit.statements
+            continue
         keys.add(place := names.unique(places_in[unit.name] if path else unit.name, keys))
         params, own = list(inputs), variable("p", True)
         if mine:

@@ -47,6 +47,7 @@ def joined(block: Block, indent: int = 4) -> Block:
                     and _depth(merged) <= _DEEPEST
                     and _layers(merged) <= 1
                     and not (is_receiver and source.value.kind == "binary")
+                    and not any(x.kind == x.args[0].kind == "unary" for x in merged.walk() if x.args)
                 ):
                     statement.value = merged
                     gone.add(source)

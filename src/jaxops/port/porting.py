@@ -1,5 +1,6 @@
 """Ports a model, checks the result against the graph, and saves it."""
 
+import contextlib
 import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -48,11 +49,15 @@ def port(source: Source, inputs: Sequence[str], outputs: Sequence[str], given: M
     for feed, output in zip(feeds, source.feeds):  # where the graph is cut, only inference gives a shape
         if feed.shape is None and feed.name in arrays and _fits(arrays[feed.name].shape, output.shape):
             feed.shape = output.shape
-    with jax.enable_x64(wide or jax.config.jax_enable_x64):
+    with _precise(wide):
         examples = choose_examples(reference, feeds, arrays)
         described = [Input(keyword, feed.shape) for keyword, feed in zip(keywords, feeds)]
         module = write_module(reference, described, outputs, examples)
     return Port(module, keywords, list(outputs), reference, examples, wide)
+
+
+def _precise(wide: bool) -> Any:
+    return jax.enable_x64(True) if wide else contextlib.nullcontext()
 
 
 def _fits(shape: tuple[int, ...], declared: PartialShape) -> bool:
@@ -99,7 +104,7 @@ def check(ported: Port, folder: str) -> None:
         model = imported(stream.read().decode(), folder)
     model.random = FIXED_RANDOM
     paths = {weight.name: weight.path for weight in ported.module.weights if weight.is_variable}
-    with jax.enable_x64(ported.wide or jax.config.jax_enable_x64), jax.default_matmul_precision("highest"):
+    with _precise(ported.wide), jax.default_matmul_precision("highest"):
         with UNCONFINED.open(f"{folder}/{WEIGHTS_FILE}") as stream:
             state = model.load_state(stream)
         for example in ported.examples:

@@ -22,7 +22,7 @@ _LEVELS = (
 )
 _BINDING = {operator: level for level, operators in enumerate(_LEVELS) for operator in operators}
 _UNARY, _ATOM = len(_LEVELS), len(_LEVELS) + 1
-_BRACKETS = {"tuple": "()", "list": "[]", "dict": "{}"}
+_BRACKETS = {"tuple": ("(", ")"), "list": ("[", "]"), "dict": ("{", "}")}
 
 
 def _binding(value: Expr) -> int:
@@ -56,7 +56,7 @@ def text(value: Expr) -> str:
         case "dimension":
             return f"{_operand(args[0], _ATOM)}.shape[{head[0]}]"
         case "call" | "index":
-            opening, closing = "()" if value.kind == "call" else "[]"
+            opening, closing = _BRACKETS["tuple" if value.kind == "call" else "list"]
             return _operand(args[0], _ATOM) + opening + ", ".join(map(text, args[1:])) + closing
         case "keyword" | "star" | "item":
             return _prefix(value) + text(args[-1])
@@ -95,6 +95,8 @@ def _broken(before: str, value: Expr, after: str, indent: str) -> list[str] | No
     """None if it cannot be made to fit."""
     if len(line := indent + before + text(value) + after) <= WIDTH:
         return [line]
+    if value.kind == "item" and value.args[1].kind == "name":
+        return [line]  # a long key, which no formatter can break
     if value.kind in ("keyword", "item"):
         return _broken(before + _prefix(value), value.args[-1], after, indent)
     if value.kind == "call" and all(part.kind in ("name", "attribute") for part in value.args[0].walk()):

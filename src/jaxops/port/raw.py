@@ -10,7 +10,6 @@ from jaxops.kernels.registry import Role
 from jaxops.port.syntax import Expr, call, code, expression
 from jaxops.port.values import Value, require
 from jaxops.schema.dtypes import DType
-from jaxops.schema.opdefs import port_spans
 from jaxops.schema.signatures import python_name
 
 if TYPE_CHECKING:
@@ -21,6 +20,7 @@ def _attribute(value: Any) -> Expr:
     if isinstance(value, tuple | list):
         return expression(list(map(_attribute, value)))
     require(not isinstance(value, np.ndarray), "it has a tensor as an attribute")
+    value = np.float32(value) if isinstance(value, float) else value
     return expression(value.name if isinstance(value, DType) else value)
 
 
@@ -49,8 +49,8 @@ def spelled(t: "Translator", node: Node, inputs: list[Any], at_trace_time: bool,
     else:
         outputs = []
         groups = t.unpack(result, [port.name.lower() for port in spec.outputs])
-        for port, span, group in zip(spec.outputs, port_spans(spec.outputs, node.attrs), groups):
-            outputs += t.unpack(group, len(types[span])) if port.is_list else [group]
+        for port, group in zip(spec.outputs, groups):
+            outputs += t.unpack(group, len(port.dtypes(node.attrs))) if port.is_list else [group]
     # A kernel gives NumPy arrays for NumPy inputs, which lack JAX's methods.
     on_host = at_trace_time or all(port.role is not Role.DATA for port in node.call.inputs)
     return [

@@ -91,7 +91,7 @@ def share(main: Function, taken: set[str]) -> list[Function]:
         shared, keywords = calls[part.args[0].head]
         return Expr("call", None, (Expr("function", shared), *part.args[1:], *keywords))
 
-    distinct = []
+    distinct: list[Function] = []
     ordered = sorted(_called(main), key=lambda function: function.height)
     for _, level in itertools.groupby(ordered, lambda function: function.height):
         found, groups = {}, collections.defaultdict(list)

@@ -120,7 +120,7 @@ class Value:
         """As a JAX array."""
         if self.expr is not None:
             return call("jnp.asarray", self.expr) if self.on_host else self.expr
-        if self.known is not None and (self.known.size > 3 or not self.known.size) and is_uniform(self.known):
+        if self.known is not None and (self.known.size != 1) and is_uniform(self.known):
             return filled(self.known.shape, self.known.flat[0] if self.known.size else 0, self.dtype)
         return call("jnp.array", self._listed, type_of(self.dtype))
 
@@ -173,11 +173,9 @@ def shape_tuple(sizes: Any) -> Expr:
     """Neighbouring dimensions of one array are written as a slice of its shape."""
     runs: list[list[Any]] = []
     for size in sizes:
-        last = runs[-1][-1] if runs else None
-        follows = getattr(last, "kind", "") == "dimension" and size == Expr(
-            "dimension",
-            (last.head[0] + 1, last.head[1]),
-            last.args,  # type: ignore[union-attr]
+        last = expression(runs[-1][-1] if runs else None)
+        follows = last.kind == "dimension" and size == Expr(
+            last.kind, (last.head[0] + 1, last.head[1]), last.args
         )
         runs[-1:] = [[*runs[-1], size]] if follows else [*runs[-1:], [size]]
     parts = []
@@ -207,3 +205,4 @@ class Items:
     length: Size
     rows: Expr | None = None  # None until something is written
     grows: bool = False
+    row: tuple[int | None, ...] | None = None  # the shape of an item, if one has been seen

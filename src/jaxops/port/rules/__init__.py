@@ -4,6 +4,6 @@ from jaxops.port.rules import array, lists, math, nn, variables
 from jaxops.port.rules.table import RULES, apply
 
 # The rules whose results are known at trace time.
-STATIC = ("Shape", "ShapeN", "Size", "Rank", "BroadcastGradientArgs", "TensorListLength")
+STATIC = ("Shape", "ShapeN", "Size", "Rank", "Range", "BroadcastGradientArgs", "TensorListLength")
 
 __all__ = ["RULES", "STATIC", "apply", "array", "lists", "math", "nn", "variables"]

@@ -56,6 +56,7 @@ def broadcast_gradient_args(a: Value, b: Value, *, t: Any) -> list[Value]:
 def reshape(x: Value, shape: Value, *, t: Any) -> Any:
     if shortcut := idioms.plain_product(t) or idioms.plain_vector(t, x):
         return shortcut
+    require(0 not in (x.shape or ()))
     sizes = shape.as_tuple
     return call(
         code("_0.reshape", x),

@@ -15,6 +15,9 @@ READS = {"TensorListGetItem": (0, 1), "TensorArrayReadV3": (2, 1)}
 WRITES = {"TensorListSetItem": (0, 1, 2), "TensorArrayWriteV3": (3, 1, 2), "TensorListPushBack": (0, None, 1)}
 
 
+_RAGGED = "the items of its list differ in shape"
+
+
 def rows_of(items: Any) -> Expr:
     if not isinstance(items, Items) or items.rows is None:
         raise NoRule("it reads a list that nothing has written")
@@ -27,8 +30,8 @@ def _is_all(indices: Value, items: Items, t: Any) -> bool:
         return indices.ints == tuple(range(len(indices.ints))) and t.same_size(
             len(indices.ints), items.length
         )
-    made = t.definition(indices.array)
-    is_range = made.kind == "call" and made.args[0] == code("jnp.arange") and len(made.args) == 3
+    made = t.definition(indices.expr or indices.array)
+    is_range = made.kind == "call" and made.args[0].head == "arange" and len(made.args) == 3
     return is_range and t.same_size(made.args[1], items.length)
 
 
@@ -49,7 +52,7 @@ def create(size: Value, *, dtype: DType, dynamic_size: bool) -> list[Any]:
 
 @rule("TensorListFromTensor")
 def from_tensor(tensor: Value, _: Any = None) -> Items:
-    return Items(tensor.dtype, dimension(tensor, 0), tensor.array)
+    return Items(tensor.dtype, dimension(tensor, 0), tensor.array, row=tensor.shape and tensor.shape[1:])
 
 
 @rule("TensorArrayScatterV3")
@@ -90,10 +93,13 @@ def write(*inputs: Any, t: Any, resize_if_index_out_of_bounds: bool = False) -> 
     items, position, item = (inputs[at or 0] for at in WRITES[t.node.op])
     require(isinstance(items, Items) and isinstance(item, Value), "it writes to a nested list or a gradient")
     require(not items.grows and not resize_if_index_out_of_bounds, "its list grows as the data demands")
+    require(items.row in (None, item.shape), _RAGGED)
     rows = items.rows or t.let(
         code("jnp.zeros((_0, *_1.shape), _2)", items.length, item, type_of(item.dtype))
     )
-    return dataclasses.replace(items, rows=t.let(code("_0.at[_1].set(_2)", rows, position.number, item)))
+    return dataclasses.replace(
+        items, row=item.shape, rows=t.let(code("_0.at[_1].set(_2)", rows, position.number, item))
+    )
 
 
 @rule("TensorListConcatV2")
@@ -111,6 +117,7 @@ def pop(items: Items, _: Value) -> list[Any]:
 @rule("TensorListPushBack")
 def push(items: Items, item: Value, *, t: Any) -> Items:
     require(isinstance(item, Value) and (items.rows or items.length == 0), "it pushes onto an unwritten list")
+    require(items.row in (None, item.shape), _RAGGED)
     row = code("_0[None]", item)
     rows = t.let(call("jnp.concatenate", [items.rows, row]) if items.rows else row)
-    return Items(items.dtype, combine("Add", items.length, 1), rows, items.grows)
+    return Items(items.dtype, combine("Add", items.length, 1), rows, items.grows, item.shape)

@@ -125,10 +125,11 @@ def real_fft(x: Value, length: Value, *, t: Any) -> Expr:
 
 
 @rule("Range", kinds="i")
-def arange(start: Value, limit: Value, delta: Value) -> Expr:
+def arange(start: Value, limit: Value, delta: Value, *, t: Any) -> Value:
     bounds = [start.size, limit.size, delta.size]
     shortened = bounds if bounds[2] != 1 else bounds[bounds[0] == 0 : 2]
-    return call("jnp.arange", *shortened, dtype=type_of(start.dtype))
+    made = call("np.arange" if t.node.fold else "jnp.arange", *shortened, dtype=type_of(start.dtype))
+    return Value(start.dtype, t.shapes.of((t.node, 0)) or (None,), t.let(made), on_host=t.node.fold)
 
 
 @rule("UnsortedSegmentSum", kinds="iuf")

@@ -95,6 +95,6 @@ def move_blocks(x: Value, *, block_size: int, data_format: str, t: Any) -> Expr:
 
 
 @rule("TopKV2", kinds="f")
-def top_k(x: Value, k: Value, *, t: Any) -> list[Expr]:
-    require(t.node.dtypes[1].name == "int32")
+def top_k(x: Value, k: Value, *, sorted: bool, t: Any) -> list[Expr]:
+    require(sorted and t.node.dtypes[1].name == "int32")
     return t.unpack(call("lax.top_k", x, k.size), ["values", "indices"])
