@@ -155,6 +155,7 @@ def test_the_functional_ops():
             tf.raw_ops.If(cond=x, input=[x], then_branch=twice, else_branch=negated, **one),
             tf.raw_ops.While(input=[x + 1], cond=small, body=twice),
             tf.raw_ops.Case(branch_index=index, input=[x], branches=[twice, negated], **one),
+            tf.raw_ops.StatelessCase(branch_index=index, input=[x], branches=[negated, twice], **one),
             tf.raw_ops.RemoteCall(target="/job:localhost/replica:0/task:0/cpu:0", args=[x], f=twice, **one),
             tf.raw_ops.StatefulPartitionedCall(args=[x], f=twice, **one),
             tf.raw_ops.PartitionedCall(args=[x], f=negated, **one),

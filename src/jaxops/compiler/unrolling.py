@@ -12,7 +12,10 @@ from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.kernels.registry import Role
 from jaxops.schema import dtypes
 
-_FEED_OPS = ("InfeedDequeue", "InfeedDequeueTuple", "OutfeedEnqueue", "OutfeedEnqueueTuple")
+_FEED_OPS = (
+    *("InfeedDequeue", "InfeedDequeueTuple", "OutfeedEnqueue", "OutfeedEnqueueTuple"),
+    *("RecvTPUEmbeddingActivations", "SendTPUEmbeddingGradients", "XlaRecvTPUEmbeddingDeduplicationData"),
+)
 
 
 def unrolled(body: Program, given: list[list[Ref]], count: int) -> Program:

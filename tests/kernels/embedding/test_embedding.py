@@ -11,7 +11,6 @@ from tensorflow.python.framework import op_def_library
 
 import jaxops
 from jaxops import errors
-from jaxops.compiler import unrolling
 from jaxops.schema import opdefs
 
 from op_coverage import compared_with
@@ -327,11 +326,6 @@ def test_mistakes_are_named_and_change_nothing():
     assert_same(results[-1][0], TABLE)
 
 
-@pytest.mark.xfail(
-    "RecvTPUEmbeddingActivations" not in unrolling._FEED_OPS,
-    reason="the compiler does not tell these ops their replica",
-    run=False,
-)
 def test_replicas_take_one_step_together():
     config = configuration(num_tensor_cores=2)
 

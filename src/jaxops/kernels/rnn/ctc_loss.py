@@ -64,7 +64,7 @@ def _loss_and_gradient(
     times, numbers = jnp.arange(len(logits)), jnp.arange(states.shape[1])
 
     def only(allowed: Array, log: Array = 0) -> Array:
-        return jnp.where(allowed, log, -np.inf).astype(logits.dtype)
+        return jnp.where(allowed, jnp.asarray(log, logits.dtype), logits.dtype.type(-np.inf))
 
     stays = merge | (states == blank)
     skips = (states != blank) & ~(merge & (states == jnp.roll(states, 2, 1)))  # over the blank before it
