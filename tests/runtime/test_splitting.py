@@ -58,3 +58,22 @@ def test_a_constant_table_of_numbers_compiles(saved):
     f = jaxops.convert(signature)
     assert jax.jit(f)(f.state, key=np.int32([10, 20, 30]))[0]["y"].tolist() == [5, -2, 3]
     assert stages(model.session, signature.outputs["y"].name, [signature.inputs["key"].name]) == ["device"]
+
+
+def test_a_bare_graph_is_split_at_named_tensors_with_its_train_op():
+    with tf.Graph().as_default() as graph:
+        words = tf.compat.v1.placeholder(tf.string, [2], name="words")
+        counts = tf.compat.v1.get_variable("counts", initializer=tf.zeros(4))
+        seen = tf.reduce_sum(tf.one_hot(tf.strings.to_hash_bucket_fast(words, 4), 4), 0, name="seen")
+        counts.assign_add(seen, name="count")
+        first = tf.compat.v1.global_variables_initializer()
+    with tf.compat.v1.Session(graph=graph) as theirs:
+        wanted = theirs.run(seen, {words: ["to", "be"]})
+    with jaxops.Session(jaxops.load_graph(graph.as_graph_def().SerializeToString())) as session:
+        session.run(first.name)
+        preprocess, f = jaxops.split(
+            session, inputs="words:0", outputs=["words:0", "seen:0"], targets="count"
+        )
+        outputs, state = jax.jit(f)(f.state, preprocess(["to", "be"]))
+    np.testing.assert_array_equal(outputs, [wanted])
+    np.testing.assert_array_equal(state.params["counts"], wanted)

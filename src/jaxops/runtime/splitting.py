@@ -1,4 +1,4 @@
-"""`split`: a signature as host preprocessing and a pure function for the rest."""
+"""`split`: a model as host preprocessing and a pure function for the rest."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -13,11 +13,13 @@ from jaxops.compiler.ir import Kind, Node, Program, Ref
 from jaxops.compiler.packing import Known
 from jaxops.compiler.plan import Plan
 from jaxops.errors import InvalidArgumentError
+from jaxops.graph import Graph, Output
 from jaxops.kernels.values import dereferenced, narrowed
-from jaxops.runtime.converting import source_of
+from jaxops.runtime.converting import Names, source_of
 from jaxops.runtime.feeds import Feed
 from jaxops.runtime.function import Convention, Function, Options, Source
 from jaxops.runtime.model import Model, Signature
+from jaxops.runtime.session import Session
 from jaxops.schema import dtypes
 
 
@@ -106,28 +108,50 @@ class _DeviceHalf(Source):
         return self.halves(options)[1]
 
 
-def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., dict[str, Any]], Function]:
-    """A host function for a signature's preprocessing, and a pure function for the rest.
+def _without_strings(
+    fetches: Sequence[Output], given: Any
+) -> tuple[list[Output], Callable[[list[Any]], Any]]:
+    """The outputs that a pure function can give, and how their values become its result."""
+    if not isinstance(given, Signature):
+        return [fetch for fetch in fetches if fetch.dtype is not dtypes.string], list
+    fetched = iter(fetches)
+    outputs = {key: [next(fetched) for _ in spec.names] for key, spec in given.outputs.items()}
+    outputs = {
+        key: parts for key, parts in outputs.items() if all(p.dtype is not dtypes.string for p in parts)
+    }
+
+    def pack(values: list[Any]) -> dict[str, Any]:
+        rest = iter(values)
+        return {key: given.outputs[key].pack([next(rest) for _ in parts]) for key, parts in outputs.items()}
+
+    return [part for parts in outputs.values() for part in parts], pack
+
+
+def split(
+    source: Signature | Model | Session | Graph,
+    /,
+    *,
+    inputs: Names | None = None,
+    outputs: Names | None = None,
+    targets: Names = (),
+    training: bool = False,
+    **options: Any,
+) -> tuple[Callable[..., dict[str, Any]], Function]:
+    """A host function for a model's preprocessing, and a pure function for the rest.
 
         preprocess, f = jaxops.split(model.signatures["serving_default"])
         outputs, state = jax.jit(f)(f.state, preprocess(examples=serialized))
 
-    The host function takes the signature's inputs and gives a dict of features. The pure function takes that
-    dict, whole or as keywords, and gives the signature's outputs other than strings.
-    The options are those of `convert`.
+    The host function takes the inputs and gives a dict of features. The pure function takes that dict, whole
+    or as keywords, and gives the outputs other than strings. The arguments are those of `convert`.
     """
-    if isinstance(signature, Model):
-        signature = signature.default_signature()
-    whole, convention = source_of(signature, None, None, (), options.pop("training", False))
-    fetched = iter(whole.fetches)
-    outputs = {key: [next(fetched) for _ in spec.names] for key, spec in signature.outputs.items()}
-    outputs = {
-        key: parts for key, parts in outputs.items() if all(p.dtype is not dtypes.string for p in parts)
-    }
-    fetches = [part for parts in outputs.values() for part in parts]
-    source = _DeviceHalf(whole.graph, whole.store, whole.feeds, fetches, (), whole.trainable)
-    host, device, names = source.halves(chosen := Options(**options))
-    plan, feeds, specs = Plan.of(host, source.store), [*map(Feed, source.feeds)], signature.outputs
+    if isinstance(source, Model) and inputs is None and outputs is None and source.signatures:
+        source = source.default_signature()
+    whole, convention = source_of(source, inputs, outputs, targets, training)
+    fetches, pack = _without_strings(whole.fetches, source)
+    half = _DeviceHalf(whole.graph, whole.store, whole.feeds, fetches, whole.targets, whole.trainable)
+    host, device, names = half.halves(chosen := Options(**options))
+    plan, feeds = Plan.of(host, half.store), [*map(Feed, half.feeds)]
 
     def preprocess(*args: Any, **inputs: Any) -> dict[str, Any]:
         values = plan.run([feed.checked(x) for feed, x in zip(feeds, convention.bind(args, inputs))])
@@ -145,8 +169,4 @@ def split(signature: Signature | Model, **options: Any) -> tuple[Callable[..., d
             )
         return [x.array if isinstance(x := features[name], Constant) else x for name in names]
 
-    def pack(values: list[Any]) -> dict[str, Any]:
-        rest = iter(values)
-        return {key: specs[key].pack([next(rest) for _ in parts]) for key, parts in outputs.items()}
-
-    return preprocess, Function(source, Convention(bind, pack), chosen)
+    return preprocess, Function(half, Convention(bind, pack), chosen)
