@@ -9,8 +9,6 @@ from jaxops.port.values import Value, require, type_of
 from jaxops.schema.dtypes import DType
 
 templates("iufc", Neg="-_0", Square="jnp.square(_0)")
-templates("iufcb", Equal="_0 == _1", NotEqual="_0 != _1")
-templates("iuf", Less="_0 < _1", LessEqual="_0 <= _1", Greater="_0 > _1", GreaterEqual="_0 >= _1")
 templates("iuf", Maximum="jnp.maximum(_0, _1)", Minimum="jnp.minimum(_0, _1)", FloorMod="_0 % _1")
 templates("iuf", Abs="jnp.abs(_0)", Sign="jnp.sign(_0)", SquaredDifference="jnp.square(_0 - _1)")
 templates("iuf", ClipByValue="jnp.clip(_0, _1, _2)")
@@ -43,6 +41,20 @@ rule("Add", "AddV2", kinds="iufc")(functools.partial(_arithmetic, "+", 0))
 rule("Sub", kinds="iufc")(functools.partial(_arithmetic, "-", 0))
 rule("Mul", kinds="iufc")(functools.partial(_arithmetic, "*", 1))
 rule("Div", "RealDiv", kinds="f")(functools.partial(_arithmetic, "/", 1))
+
+
+def _comparison(operator: str, x: Value, y: Value) -> Expr:
+    """A number goes on the right, as people and linters prefer."""
+    left, right = operands(x, y)
+    if x.is_number and not y.is_number:
+        left, right, operator = right, left, operator.translate(str.maketrans("<>", "><"))
+    return code(f"_0 {operator} _1", left, right)
+
+
+for _op, _operator in {"Less": "<", "LessEqual": "<=", "Greater": ">", "GreaterEqual": ">="}.items():
+    rule(_op, kinds="iuf")(functools.partial(_comparison, _operator))
+rule("Equal", kinds="iufcb")(functools.partial(_comparison, "=="))
+rule("NotEqual", kinds="iufcb")(functools.partial(_comparison, "!="))
 
 
 @rule("AddN")
