@@ -1,7 +1,13 @@
-"""Extract the message schemas and OpDefs from an installed TensorFlow into src/jaxops/schema/data."""
+"""Extract the message schemas and OpDefs from an installed TensorFlow into src/jaxops/schema/data.
 
+TensorFlow has dropped the schema of boosted trees. It comes from the Python that --old-python names, which
+needs tensorflow-cpu==2.8.4. Without that option, the copy that is already in the data stays.
+"""
+
+import argparse
 import importlib
 import inspect
+import subprocess
 from pathlib import Path
 
 from google.protobuf import descriptor_pb2, text_format
@@ -20,6 +26,12 @@ core.util.event core.util.saved_tensor_slice python.training.checkpoint_state co
 core.protobuf.debug_event core.protobuf.tpu.tpu_embedding_configuration
 """.split()  # noqa: SIM905
 
+TREES_SCHEMA = "tensorflow/core/kernels/boosted_trees/boosted_trees.proto"
+PRINT_TREES_SCHEMA = """
+from tensorflow.core.kernels.boosted_trees import boosted_trees_pb2
+print(boosted_trees_pb2.DESCRIPTOR.serialized_pb.hex())
+"""
+
 # Ops that graphs hold but the current TensorFlow no longer registers.
 REMOVED = """
 op { name: "RelayoutGrad"
@@ -34,7 +46,15 @@ TEST_OPS = {"Namespace>TestStringOutput", "None"} | dict(
 ).keys()
 
 
-def schemas():
+def trees_schema(old_python):
+    if old_python:
+        printed = subprocess.check_output([old_python, "-c", PRINT_TREES_SCHEMA], text=True)
+        return descriptor_pb2.FileDescriptorProto.FromString(bytes.fromhex(printed))
+    shipped = descriptor_pb2.FileDescriptorSet.FromString((DATA / "messages.binpb").read_bytes())
+    return {file.name: file for file in shipped.file}[TREES_SCHEMA]
+
+
+def schemas(old_python):
     files = {}
 
     def add(file):
@@ -44,7 +64,7 @@ def schemas():
 
     for name in SCHEMAS:
         add(importlib.import_module(f"tensorflow.{name}_pb2").DESCRIPTOR)
-    return descriptor_pb2.FileDescriptorSet(file=files.values())
+    return descriptor_pb2.FileDescriptorSet(file=[*files.values(), trees_schema(old_python)])
 
 
 def op_defs():
@@ -61,5 +81,8 @@ def op_defs():
 
 
 if __name__ == "__main__":
-    (DATA / "messages.binpb").write_bytes(schemas().SerializeToString(deterministic=True))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--old-python", help="a Python that has TensorFlow 2.8.4")
+    old_python = parser.parse_args().old_python
+    (DATA / "messages.binpb").write_bytes(schemas(old_python).SerializeToString(deterministic=True))
     (DATA / "ops.binpb").write_bytes(op_defs().SerializeToString(deterministic=True))

@@ -219,6 +219,7 @@ def apply(
     inputs: list[Ref],
     dtypes: Sequence[DType | None],
     light: bool = False,
+    host: str | bool = False,
 ) -> Node:
     """A node that applies a JAX function from tensors to a list of them, and is reported as another node."""
     node = Node(like.name, opdefs.JAX_CALL, Kind.KERNEL, [dtype or variant for dtype in dtypes], inputs)
@@ -229,7 +230,7 @@ def apply(
     }
     kernel = registry.find(opdefs.JAX_CALL)
     assert kernel is not None
-    node.call = Call(dataclasses.replace(kernel, light=True) if light else kernel, node.attrs, node.name)
+    node.call = Call(dataclasses.replace(kernel, light=light, host=host), node.attrs, node.name)
     node.call.label = like.label
     return node
 

@@ -5,6 +5,7 @@ import numpy as np
 from jaxops.compiler import ir
 from jaxops.compiler.analysis import is_pure
 from jaxops.compiler.ir import Node, Program, Ref
+from jaxops.compiler.snapshots import take_snapshots
 from jaxops.kernels.context import Context
 from jaxops.kernels.store import Store
 
@@ -25,6 +26,8 @@ def rewrite(program: Program, store: Store, after_host_ops: bool) -> None:
             changed |= _fixed_bin_count(node)
         elif node.op == "Const" and node.control:
             changed |= _waits_for_effects_only(node)
+        elif node.call:
+            changed |= take_snapshots(node, store, frozen=after_host_ops)
     if changed:
         program.sort()
 

@@ -16,6 +16,7 @@ from jaxops.kernels.registry import SUPPLIED, Kernel, Role
 from jaxops.kernels.values import (
     Cell,
     Resource,
+    Snapshot,
     Variant,
     boxed,
     device_dtype,
@@ -164,6 +165,8 @@ class Call:
             value = unboxed(value)
             if isinstance(value, np.ndarray) and self.input_dtypes[index] is dtypes.string:
                 raise errors.NotFoundError(f"there is no {kind.__name__} with the handle {value.tolist()}")
+            if isinstance(value, Resource) and issubclass(kind, Snapshot):
+                value = value.snapshot()
             if not isinstance(value, kind):
                 found = type(value).__name__ if isinstance(value, Resource | Variant) else "tensor"
                 raise errors.InvalidArgumentError(f"input {index} is a {found}, expected a {kind.__name__}")

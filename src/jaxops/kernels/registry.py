@@ -48,8 +48,10 @@ SUPPLIED = ("xp", "node", "store", "cell")
 _FAMILIES = (
     *("array", "math", "nn", "variables", "control", "random", "optimizers", "checkpoint"),
     *("strings", "lookup", "parsing", "sparse", "image", "signal", "linalg", "codecs", "ragged"),
-    *("quantize", "rnn", "io", "summary", "queues", "data", "xla", "tpu", "trees", "embedding", "legacy"),
+    *("quantize", "rnn", "io", "summary", "queues", "data", "xla", "tpu", "embedding", "legacy"),
 )
+# These load for the ops that have the word in their names, and for no others.
+_FAMILIES_APART = {"BoostedTrees": "trees"}
 
 
 class Input(NamedTuple):
@@ -180,6 +182,9 @@ def _declare(op: str) -> None:
 def find(op: str) -> Kernel | None:
     if op not in _kernels and opdefs.find(op):
         with _loading:
+            for word, family in _FAMILIES_APART.items():
+                if word in op:
+                    _load(family)
             while op not in _kernels and op not in refusals and _unloaded:
                 _load(_unloaded[0])
                 del _unloaded[0]

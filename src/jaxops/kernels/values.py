@@ -35,6 +35,10 @@ class Resource:
     def close(self) -> None:
         """Release files and threads, and wake whoever waits. Called when the session closes."""
 
+    def snapshot(self) -> "Snapshot | Self":
+        """What it holds now, if a compiled program can take that. Otherwise the resource itself."""
+        return self
+
 
 class Variant:
     """An immutable value of type variant.
@@ -61,6 +65,14 @@ class Variant:
         """This value entering and leaving a loop of at most `trips` steps, one of which gives `after`."""
         wide = widened(self, after)
         return wide, wide
+
+
+class Snapshot(Variant):
+    """What a host resource holds at one moment, as a pytree.
+
+    A kernel that only reads the resource asks for this in place of the handle, and can then be traced. A
+    Session takes one in every run, and a pure function keeps the one from its conversion.
+    """
 
 
 @jax.tree_util.register_static

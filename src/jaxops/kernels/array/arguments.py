@@ -46,7 +46,7 @@ def require_same_shape(found: Sequence[int], wanted: Sequence[int], name: str) -
 def zeros(shape: Sequence[int], dtype: Any, xp: NumPyLike) -> Array:
     """New zeros, or empty strings, within the limit on a tensor's size."""
     limits.check_tensor_size(shape, np.dtype(dtype).itemsize)
-    return tensors.zeros(tuple(shape), dtype) if xp is np else xp.zeros(shape, dtype)
+    return tensors.zeros(tuple(shape), np.dtype(dtype)) if xp is np else xp.zeros(shape, dtype)
 
 
 def as_index(indices: Array) -> Array:

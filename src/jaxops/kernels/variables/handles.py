@@ -13,11 +13,11 @@ from jaxops.schema.opdefs import Attrs
 from jaxops.schema.tensors import PartialShape, zeros
 
 # TensorFlow gives this shared name to a variable that is shared with no other.
-_ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 
 
 def _variable(node: str, attrs: Attrs) -> CellSpec:
-    shared_name = "" if attrs["shared_name"] == _ANONYMOUS else attrs["shared_name"]
+    shared_name = "" if attrs["shared_name"] == ANONYMOUS else attrs["shared_name"]
     return CellSpec(
         shared_key(node, attrs["container"], shared_name), "variable", attrs["dtype"], attrs["shape"]
     )
