@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
 TESTS ?= tests
+# Packages are compiled as they are first imported. Without that cache, each process starts several times slower.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint notebooks benchmark
 
