@@ -123,18 +123,12 @@ def settings(rng, size=1):
 
 
 def dense_splits(case, rng):
-    for size, hessian in [
-        (1, "full"),
-        (2, "diagonal"),
-        (3, "diagonal"),
-        (2, "full"),
-        (3, "full"),
-        (3, "softmax"),
-    ]:
+    kinds = {"diagonal": (2, 3, 9), "full": (1, 2, 3), "softmax": (3, 4)}
+    for size, hessian in [(size, hessian) for hessian, sizes in kinds.items() for size in sizes]:
         nodes, width = rng.randint(3, size=14), rng.randint(1, 3)
         batch = nodes, *derivatives(rng, 14, size, hessian)
-        features = rng.randint(-1, 3, (2, 14, width))
-        stats = [case.AggregateStats(*batch, feature, max_splits=4, num_buckets=3) for feature in features]
+        features = rng.randint(-1, 5, (2, 14, width))
+        stats = [case.AggregateStats(*batch, feature, max_splits=4, num_buckets=5) for feature in features]
         options = {**settings(rng, size), "logits_dimension": size}
         for split_type in ("inequality", "equality"):
             case.CalculateBestFeatureSplit([0, 4], stats[0], split_type=split_type, **options)

@@ -5,7 +5,8 @@ Splits that tie on paper are told apart by rounding, so all of this is in float3
 
 import numpy as np
 
-from jaxops.kernels.trees.least_squares import solve, sum_in_order
+from jaxops.kernels.trees.least_squares import solve
+from jaxops.kernels.trees.sums import vector_sum
 
 TOLERANCE = np.float32(1e-15)
 NO_GAIN = np.finfo(np.float32).min
@@ -31,7 +32,7 @@ def weights_and_gains(
     else:
         matrices = hessian.reshape(-1, size, size).swapaxes(1, 2) + l2 * identity
         weights = -solve(matrices, gradient.reshape(-1, size)).reshape(gradient.shape)
-    return weights, sum_in_order(-gradient * weights, -1)
+    return weights, vector_sum(-gradient * weights, -1)
 
 
 def first_best(gains: np.ndarray) -> int | None:

@@ -6,12 +6,9 @@ takes the thresholds of TensorFlow's solver and rounds in float32, which LAPACK'
 
 import numpy as np
 
+from jaxops.kernels.trees.sums import vector_sum
+
 _EPSILON, _TINY = np.finfo(np.float32).eps, np.finfo(np.float32).tiny
-
-
-def sum_in_order(values: np.ndarray, axis: int) -> np.ndarray:
-    """NumPy's own sum adds in pairs, which rounds differently."""
-    return values.cumsum(axis).take(-1, axis) if values.shape[axis] else values.sum(axis)
 
 
 def _swap_columns(array: np.ndarray, column: int, others: np.ndarray) -> None:
@@ -24,13 +21,13 @@ def _swap_columns(array: np.ndarray, column: int, others: np.ndarray) -> None:
 def _reflect(block: np.ndarray) -> None:
     """Apply the Householder reflection that clears each first column below its top."""
     top, tail = block[:, 0, 0].copy(), block[:, 1:, 0]
-    tail_square = sum_in_order(tail * tail, 1)
+    tail_square = vector_sum(tail * tail, 1)
     is_clear = tail_square <= _TINY
     length = np.sqrt(top * top + tail_square)
     pivot = np.where(is_clear, top, np.where(top >= 0, -length, length))
     direction = np.where(is_clear[:, None], 0, tail / (top - pivot)[:, None])[:, :, None]
     scale = np.where(is_clear, 0, (pivot - top) / pivot)[:, None]
-    along = sum_in_order(direction * block[:, 1:, 1:], 1) + block[:, 0, 1:]
+    along = vector_sum(direction * block[:, 1:, 1:], 1) + block[:, 0, 1:]
     block[:, 0, 0] = pivot
     block[:, 0, 1:] -= scale * along
     block[:, 1:, 1:] -= scale[:, None] * direction * along[:, None]
@@ -41,7 +38,7 @@ def solve(matrices: np.ndarray, targets: np.ndarray) -> np.ndarray:
     count, size = targets.shape
     work = np.concatenate([matrices, targets[:, :, None]], axis=2)
     order, rank = np.tile(np.arange(size), (count, 1)), np.full(count, size)
-    measured = np.sqrt(sum_in_order(matrices * matrices, 1))
+    measured = np.sqrt(vector_sum(matrices * matrices, 1))
     norms = measured.copy()  # of what is left of each column: estimated, and measured again when that is poor
     negligible = np.square(norms.max(axis=1) * _EPSILON) / np.float32(size)
     for k in range(size):
@@ -54,7 +51,7 @@ def solve(matrices: np.ndarray, targets: np.ndarray) -> np.ndarray:
         share = np.abs(work[:, k][rest]) / norms[rest]
         left = np.maximum((1 + share) * (1 - share), 0)
         is_poor = left * np.square(norms[rest] / measured[rest]) <= np.sqrt(_EPSILON)
-        anew = np.sqrt(sum_in_order(np.square(work[:, k + 1 :, k + 1 : size]), 1))
+        anew = np.sqrt(vector_sum(np.square(work[:, k + 1 :, k + 1 : size]), 1))
         norms[rest] = np.where(norms[rest] == 0, 0, np.where(is_poor, anew, norms[rest] * np.sqrt(left)))
         measured[rest] = np.where(is_poor, anew, measured[rest])
     unknowns = work[:, :, size].copy()

@@ -11,7 +11,7 @@ from jaxops.kernels import Array, check, kernel, require
 from jaxops.kernels.array.arguments import require_rank, require_same_shape, vector
 from jaxops.kernels.trees.arguments import rows, single
 from jaxops.kernels.trees.gains import NO_GAIN, first_best, weights_and_gains
-from jaxops.kernels.trees.least_squares import sum_in_order
+from jaxops.kernels.trees.sums import column_sums, sum_in_order, vector_sum
 from jaxops.schema.tensors import object_array
 
 DEFAULT_LEFT, DEFAULT_RIGHT = b"INEQUALITY_DEFAULT_LEFT", b"INEQUALITY_DEFAULT_RIGHT"
@@ -129,8 +129,8 @@ def _best_splits(
     summaries = [_of_nodes(summary, "stats_summary", nodes, shape) for summary in summaries]
     if not (shape[1] and shape[2]):
         return []
-    totals = sum_in_order(summaries[0][:, 0], 1)
-    heavy = ~(np.sqrt(sum_in_order(np.square(totals[:, size:]), 1)) < objective.min_node_weight)
+    totals = np.hstack([column_sums(part) for part in np.split(summaries[0][:, 0], [size], axis=2)])
+    heavy = ~(np.sqrt(vector_sum(np.square(totals[:, size:]), 1)) < objective.min_node_weight)
     node_ids, totals = np.array(nodes)[heavy], totals[heavy]
     parents = weights_and_gains(totals, size, objective.l1, objective.l2)[1]
     best: dict[int, Split] = {}
