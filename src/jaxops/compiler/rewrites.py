@@ -12,12 +12,12 @@ from jaxops.kernels.store import Store
 _SPARSE_SEGMENTS = ("SparseSegmentSum", "SparseSegmentMean", "SparseSegmentSqrtN")
 
 
-def rewrite(program: Program, store: Store, after_host_ops: bool) -> None:
+def rewrite(program: Program, store: Store, after_host_ops: bool, around: tuple[Node, ...] = ()) -> None:
     changed = False
     for node in program.nodes:
         if node.kind is not ir.Kind.DATAFLOW:
             for body in node.bodies:
-                rewrite(body, store, after_host_ops)
+                rewrite(body, store, after_host_ops, (node, *around))
         if node.call and node.op in _SPARSE_SEGMENTS:
             changed |= _count_segments(node)
         elif node.call and node.op == "LookupTableFindV2":
@@ -27,7 +27,7 @@ def rewrite(program: Program, store: Store, after_host_ops: bool) -> None:
         elif node.op == "Const" and node.control:
             changed |= _waits_for_effects_only(node)
         elif node.call:
-            changed |= take_snapshots(node, store, frozen=after_host_ops)
+            changed |= take_snapshots(node, store, frozen=after_host_ops, around=around)
     if changed:
         program.sort()
 

@@ -75,6 +75,7 @@ def test_the_commands_inspect_and_run_an_estimator(recorded, command, tmp_path):
     np.savez(tmp_path / "in.npz", **inputs)
     command("run", RECORDED / "regressor", "--inputs", tmp_path / "in.npz", "--out", tmp_path / "out.npz")
     assert_same(dict(np.load(tmp_path / "out.npz")), outputs)
+    assert "cannot be ported" in command("port", RECORDED / "regressor", "--out", tmp_path / "x", fails=True)
 
 
 def test_only_the_trees_ops_load_the_family(monkeypatch):
