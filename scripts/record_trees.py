@@ -369,6 +369,27 @@ def quantile_corners(case):
     case.Bucketize([values], [[[0, 1]]])
 
 
+def control_flow_cases():
+    """A prediction in a branch in a loop, in TensorFlow 1's form and in 2's."""
+    for version, choose in [(1, tf.disable_control_flow_v2), (2, tf.enable_control_flow_v2)]:
+        choose()
+        handle = (case := Case()).ensemble(BY_HAND)
+        with case.graph.as_default():
+            x = tf.placeholder(tf.int32, [4], "features")
+
+            def step(i, total, x=x, handle=handle):
+                inputs = {"tree_ensemble_handle": handle, "bucketized_features": [x - i, FEATURES[1]]}
+
+                def added():
+                    return total + tf.raw_ops.BoostedTreesPredict(**inputs, logits_dimension=1)
+
+                return i + 1, tf.cond(i < x[2], added, lambda: total)
+
+            _, total = tf.while_loop(lambda i, _: i < 3, step, (0, tf.zeros([4, 1])))
+        case.run([total], {x: FEATURES[0]})
+        yield case.line(f"version-{version}")
+
+
 def examples(rng, count):
     x, age = coarse(rng.normal(size=(count, 2))), coarse(rng.uniform(0, 90, (count, 1)))
     score = x[:, 0] - x[:, 1] ** 2 + age[:, 0] / 40 + rng.normal(size=count) / 3
@@ -487,7 +508,8 @@ if __name__ == "__main__":
     if tf.__version__ != "2.8.4":
         parser.error(f"this needs TensorFlow 2.8.4, not {tf.__version__}")
     arguments.into.mkdir(parents=True, exist_ok=True)
-    for name, lines in [("ops", op_cases(arguments.seeds)), ("training", training_cases())]:
+    cases = {"ops": op_cases(arguments.seeds), "training": training_cases(), "control": control_flow_cases()}
+    for name, lines in cases.items():
         (arguments.into / f"{name}.jsonl.xz").write_bytes(lzma.compress("".join(lines).encode()))
     for name in ("classifier", "regressor"):
         shutil.rmtree(arguments.into / name, ignore_errors=True)

@@ -79,29 +79,6 @@ def test_a_session_sees_each_change_and_a_function_keeps_its_ensemble(session):
     assert jax.jit(f)(f.state, BUCKETS)[0][0][:, 0].tolist() == [-2, -2, 6, 6]
 
 
-def test_a_prediction_in_a_branch_in_a_loop_converts(control_flow):
-    import tensorflow.compat.v1 as tf
-
-    with tf.Graph().as_default() as graph:
-        handle, x = tf.raw_ops.BoostedTreesEnsembleResourceHandleOp(), tf.placeholder(tf.int32, [4], "x")
-        inputs = {"tree_ensemble_handle": handle}
-        tf.raw_ops.BoostedTreesCreateEnsemble(**inputs, stamp_token=0, tree_ensemble_serialized=stump())
-
-        def step(i, total):
-            def added():
-                options = {"bucketized_features": [x - i], "logits_dimension": 1}
-                return total + tf.raw_ops.BoostedTreesPredict(**inputs, **options)[:, 0]
-
-            return i + 1, tf.cond(i < x[2], added, lambda: total)
-
-        total = tf.while_loop(lambda i, _: i < 3, step, (0, tf.zeros(4)))[1].name
-    with jaxops.Session(jaxops.load_graph(graph.as_graph_def().SerializeToString())) as session:
-        session.run("BoostedTreesCreateEnsemble")
-        assert session.run(total, {"x:0": BUCKETS}).tolist() == [-4, -4, 4, 12]
-        f = jaxops.convert(session, inputs="x:0", outputs=total)
-    assert jax.jit(f)(f.state, BUCKETS)[0][0].tolist() == [-4, -4, 4, 12]
-
-
 @pytest.mark.parametrize(
     "root",
     [

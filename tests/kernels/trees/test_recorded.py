@@ -6,6 +6,7 @@ import lzma
 import os
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -49,6 +50,17 @@ def test_every_op_is_recorded():
     graphs = [jaxops.load_graph(base64.b64decode(case.values[0]["graph"])) for case in cases("ops")]
     recorded = {node.op for graph in graphs for node in graph._def.node}
     assert {op for op in opdefs.names() if "BoostedTrees" in op} <= recorded
+
+
+@pytest.mark.parametrize("case", cases("control"))
+def test_a_prediction_in_a_branch_in_a_loop_runs_and_converts(case, decoded):
+    create, predict = ({name: decoded(x) for name, x in step["feeds"].items()} for step in case["steps"])
+    outputs, wanted = case["steps"][1]["fetches"], decoded(case["steps"][1]["results"][0])
+    with session_of(case) as session, compared_with("tensorflow"):
+        session.run(case["steps"][0]["fetches"], create)
+        np.testing.assert_array_equal(session.run(outputs, predict)[0], wanted)
+        f = jaxops.convert(session, inputs=[*predict], outputs=outputs)
+    np.testing.assert_array_equal(jax.jit(f)(f.state, *predict.values())[0][0], wanted)
 
 
 def leaves(message):
