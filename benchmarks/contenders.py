@@ -92,26 +92,46 @@ def _concrete(case: Case) -> tuple[Any, Any]:
     return module, module.signatures[case["signature"]]
 
 
+def _restore(session: Any, case: Case) -> Any:
+    """Load a model of any kind into a TensorFlow Session. A SavedModel gives its MetaGraph."""
+    import tensorflow as tf
+    from google.protobuf import text_format
+    from tensorflow.python.saved_model import loader_impl
+
+    tf1, (path, checkpoint), meta = tf.compat.v1, _paths(case), None
+    if case["kind"] == "saved_model":
+        meta = tf1.saved_model.load(session, case["tags"] or ["serve"], path)
+        if loader_impl.get_init_op(meta) is None:
+            session.run(tf1.tables_initializer(), loader_impl.get_asset_tensors(path, meta))
+    elif path.endswith(".meta"):
+        tf1.train.import_meta_graph(path).restore(session, checkpoint)
+    else:
+        data, is_text = Path(path).read_bytes(), path.endswith(".pbtxt")
+        graph = text_format.Parse(data, tf1.GraphDef()) if is_text else tf1.GraphDef.FromString(data)
+        tf.import_graph_def(graph, name="")
+        if checkpoint:
+            session.run("save/restore_all", {"save/Const:0": checkpoint})
+    return meta
+
+
 def graph_mode(case: Case) -> Call:
     import tensorflow as tf
 
-    inputs, (path, checkpoint) = _arrays(case), _paths(case)
+    inputs, outputs = _arrays(case), case["outputs"]
     if "workload" in case:
         module, signature = _concrete(case)
         return lambda: [module and signature(**inputs)["y"].numpy()]
-    tf1, outputs = tf.compat.v1, case["outputs"]
     with tf.Graph().as_default() as graph:
-        session = tf1.Session(graph=graph)
-        if case["kind"] == "saved_model":
-            meta = tf1.saved_model.load(session, case["tags"] or ["serve"], path)
-        elif path.endswith(".meta"):
-            tf1.train.import_meta_graph(path).restore(session, checkpoint)
-        else:
-            tf.import_graph_def(tf1.GraphDef.FromString(Path(path).read_bytes()), name="")
+        meta = _restore(session := tf.compat.v1.Session(graph=graph), case)
     if case["signature"]:
         found = meta.signature_def[case["signature"]]
+        names = {key: info.name for key, info in found.inputs.items()} | {
+            f"{key}.{part}": getattr(info.coo_sparse, f"{part}_tensor_name")
+            for key, info in found.inputs.items()
+            for part in ("indices", "values", "dense_shape")
+        }
         outputs = [found.outputs[key].name for key in outputs]
-        inputs = {found.inputs[key].name: value for key, value in inputs.items()}
+        inputs = {names[key]: value for key, value in inputs.items()}
     return lambda: session.run(outputs, inputs)
 
 
