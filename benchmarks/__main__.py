@@ -24,8 +24,18 @@ def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
 
 
 def _ratios(results: dict[str, Result], names: Sequence[str], figure: str) -> list[Any]:
-    base = getattr(results["graph"], figure)
-    return [getattr(results[name], figure) / base if name in results else "-" for name in names]
+    return [results[name].over(results["graph"], figure) if name in results else "-" for name in names]
+
+
+def _standing(results: dict[str, Result]) -> list[Any]:
+    """Each of ours over the fastest peer and over hand-written JAX, then the start of a loaded signature."""
+    best = min((results[name] for name in PEERS if name in results), key=lambda r: r.over(results["graph"]))
+    steady = [
+        results[name].over(other) if other and name in results else "-"
+        for other in (best, results.get("by hand"))
+        for name in OURS
+    ]
+    return [*steady, *_ratios(results, OURS[:1], "first"), *_ratios(results, OURS[:1], "memory")]
 
 
 def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
@@ -56,13 +66,8 @@ def workloads(args: argparse.Namespace) -> None:
     columns = [[x for x in column if x != "-"] for column in list(zip(*rows))[2:]]
     means = [statistics.geometric_mean(column) if len(column) == len(rows) else "-" for column in columns]
     table(["Time per call", "graph (ms)", *names[1:]], [*rows, ["geometric mean", "", *means]])
-    table(
-        ["jaxops over graph mode", "Time to first result", "Peak memory"],
-        (
-            [name, *_ratios(r, OURS[:1], "first"), *_ratios(r, OURS[:1], "memory")]
-            for name, r in found.items()
-        ),
-    )
+    head = [f"{name} over {other}" for other in ("the best peer", "by hand") for name in OURS]
+    table(["", *head, "First result", "Peak memory"], ([name, *_standing(r)] for name, r in found.items()))
     if args.plot:
         _plot(rows, names[1:], args.plot)
 

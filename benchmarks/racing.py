@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks.contenders import Case
 
-ROUNDS = 7
+ROUNDS = 25
 TURN_SECONDS = 0.1
 
 
@@ -28,6 +28,12 @@ class Result:
     @property
     def steady(self) -> float:
         return statistics.median(self.turns)
+
+    def over(self, other: "Result", figure: str = "steady") -> float:
+        """Times per call are compared round by round, as the machine's speed drifts."""
+        if figure == "steady":
+            return statistics.median(ours / theirs for ours, theirs in zip(self.turns, other.turns))
+        return getattr(self, figure) / getattr(other, figure)
 
 
 def _ask(process: subprocess.Popen[str], count: int) -> float:

@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import shutil
 import sys
@@ -9,6 +10,13 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
+# Most of the tests' time is compilation, which these halve. `XLA_FLAGS= make test` compiles as users do.
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    os.environ.setdefault(
+        "XLA_FLAGS",
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_backend_optimization_level=0",
+    )
 
 import pytest
 from hypothesis import settings

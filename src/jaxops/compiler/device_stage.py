@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import warnings
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from jaxops.kernels.values import Cell, is_traced, to_device
 
 _COMPILATIONS_BEFORE_WARNING = 16
 _AS_IT_IS = contextlib.nullcontext()
+_CONTENT = operator.attrgetter("content")
 
 
 class CheckFailed(Exception):
@@ -56,6 +58,11 @@ class _Made:
         self.replaced: list[int] = []  # the donated cells whose old value comes back apart from the new one
 
 
+@functools.cache
+def _is_array(kind: type) -> bool:
+    return issubclass(kind, jax.Array)
+
+
 def _is_plain(value: Any) -> bool:
     return value.dtype.kind != "O" if type(value) is np.ndarray else isinstance(value, jax.Array)
 
@@ -68,6 +75,8 @@ class DeviceStage:
         self._streams = {name for name, spec in owned_cells(part.nodes).items() if spec.role == "rng"}
         written = written_cells(part.nodes)
         self._donates = [cell.name in written for cell in self._cells]
+        self._written = [cell for cell in self._cells if cell.name in written]
+        self._read = [cell for cell in self._cells if cell.name not in written]
         self._constants = large_constants(part.nodes)
         self._wide = any(
             dtype and dtype.is_wide
@@ -124,14 +133,9 @@ class DeviceStage:
         return [unpack(layout, remaining, heap) for layout in made.outputs]
 
     def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
-        held = [cell.content for cell in self._cells]
-        if (
-            self._plain
-            and all(issubclass(kind, jax.Array) for kind in set(map(type, held)))
-            and all(map(_is_plain, inputs))
-        ):
-            kept = inputs + [array for array, donates in zip(held, self._donates) if not donates]
-            return self._plain, [array for array, donates in zip(held, self._donates) if donates], kept
+        written, read = [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
+        if self._plain and all(map(_is_array, {*map(type, written + read)})) and all(map(_is_plain, inputs)):
+            return self._plain, written, inputs + read
         packer, kept, donated = Packer(heap), list[Any](), dict[int, Any]()
         layouts = [
             packer.pack(value, kept, getattr(value, "size", np.inf) <= most)

@@ -92,15 +92,6 @@ class Bundle(Checkpoint):
     def shard(self, number: int) -> str:
         return shard_name(self.prefix, number, self.header.num_shards)
 
-    def check_shards(self) -> None:
-        """Raise if a data file is missing or too short, without reading any."""
-        last = {
-            e.shard_id: e for e in sorted(self.entries.values(), key=lambda e: e.offset + e.size) if e.size
-        }
-        for entry in last.values():
-            with self._opened(entry):
-                pass
-
     def _damaged(self, entry: Message, reason: str) -> DataLossError:
         path = self.shard(entry.shard_id)
         with self._files.open(path) as file:

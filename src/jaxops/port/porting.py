@@ -20,7 +20,7 @@ from jaxops.port.examples import Example, choose_examples
 from jaxops.port.module import WEIGHTS_FILE, Input, Module, write_module
 from jaxops.port.reference import FIXED_RANDOM, Reference, is_static
 from jaxops.runtime.feeds import Feed
-from jaxops.runtime.function import Options, Source, _may_be_known
+from jaxops.runtime.function import Options, Source, may_be_known
 from jaxops.schema.tensors import PartialShape
 
 SOURCE_FILE = "model.py"
@@ -39,7 +39,7 @@ class Port:
 def port(source: Source, inputs: Sequence[str], outputs: Sequence[str], given: Mapping[str, Any]) -> Port:
     """`inputs` and `outputs` name the feeds and the fetches. `given` has examples, by tensor name."""
     feeds = [Feed(output) for output in source.feeds]
-    program = source.lowered([*map(_may_be_known, feeds)], Options(), pad=False)
+    program = source.lowered([*map(may_be_known, feeds)], Options(), pad=False)
     validate.raise_problems(program)
     validate.require_traceable(program)
     types_used = {dtype for node in [*program.args, *ir.walk(program.nodes)] for dtype in node.dtypes}

@@ -13,7 +13,7 @@ from jaxops.runtime.function import Convention, Function, Options, Source
 from jaxops.runtime.model import Model, Signature
 from jaxops.runtime.objects import training_trace
 from jaxops.runtime.session import Session
-from jaxops.runtime.trainable import Pattern, _guessed
+from jaxops.runtime.trainable import Pattern, guessed_trainable
 from jaxops.runtime.variables import graph_variables
 
 _LIVE_PACKAGES = ("tensorflow", "keras", "tf_keras")
@@ -132,7 +132,7 @@ def _trainable(graph: Graph, loaded: frozenset[str] | None) -> frozenset[str] | 
     built = {variable.handle.op.name: variable.trainable for variable in graph._variables}
     if loaded is None:
         specs = [spec for node, spec in graph_variables(graph._def).items() if node not in built]
-        loaded = frozenset(_guessed({spec.name: spec for spec in specs}))
+        loaded = frozenset(guessed_trainable({spec.name: spec for spec in specs}))
     return loaded | {name for name, trainable in built.items() if trainable}
 
 

@@ -51,6 +51,7 @@ class Feed:
         self.shape: tensors.PartialShape = (
             op._attrs["shape"] if op.op_type.startswith("Placeholder") else None
         )
+        self._accepted: tuple[np.dtype, tuple[int, ...]] | None = None  # the last that passed the checks
 
     def of_one_process(self) -> "Feed":
         """With several processes, each gives a part of the batch."""
@@ -60,6 +61,8 @@ class Feed:
 
     def checked(self, value: Any) -> Any:
         """The value as an array of this tensor's type and shape."""
+        if type(value) is np.ndarray and (value.dtype, value.shape) == self._accepted:
+            return value
         if isinstance(value, Resource | Variant):
             return value
         if self.dtype in (dtypes.resource, dtypes.variant):
@@ -71,6 +74,8 @@ class Feed:
         except (TypeError, ValueError) as error:
             raise InvalidArgumentError(f"cannot feed {self.name!r}: {error}") from None
         self.check_shape(array.shape)
+        if self.dtype and self.dtype.is_numeric:
+            self._accepted = array.dtype, array.shape
         return array
 
     def check_shape(self, shape: tuple[int, ...]) -> None:

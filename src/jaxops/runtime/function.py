@@ -88,7 +88,7 @@ class Function:
         self._placement = Placement.of(options.mesh, options.sharding) or source.store.placement
         self._feeds = source.inputs()
         # Integers may come as NumPy arrays, and so be shapes. The call shows whether they do.
-        self._program = self._lowered([_may_be_known(feed) for feed in self._feeds or ()])
+        self._program = self._lowered([may_be_known(feed) for feed in self._feeds or ()])
         self._specs = owned_cells(self._program.nodes)
         self._codes: dict[Failure, int] = {}
         self._constants = {node.name: node.attrs["value"] for node in large_constants(self._program.nodes)}
@@ -240,7 +240,7 @@ class Function:
         return f"<Function {inputs} -> {outputs}>"
 
 
-def _may_be_known(feed: Feed) -> bool:
+def may_be_known(feed: Feed) -> bool:
     return feed.dtype is not None and feed.dtype.is_numeric and not feed.dtype.is_inexact
 
 

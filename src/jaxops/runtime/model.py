@@ -33,6 +33,10 @@ class Signature:
         self.outputs = {key: tensor_spec(info) for key, info in sorted(definition.outputs.items())}
         self._definition, self._defaults = definition, definition.defaults
         self._fetches = [name for spec in self.outputs.values() for name in spec.names]
+        # The usual call gives every input, and all are dense. It then needs no packing.
+        is_dense = all(spec.kind == "dense" for spec in (*self.inputs.values(), *self.outputs.values()))
+        fed = tuple(spec.names[0] for spec in self.inputs.values())
+        self._dense = (tuple(self._fetches), fed) if is_dense and len(set(fed)) == len(fed) else None
 
     def _feeds(self, only: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each tensor to feed, from inputs by key. A single input may come by position."""
@@ -66,6 +70,9 @@ class Signature:
         return {key: spec.pack([next(rest) for _ in spec.names]) for key, spec in self.outputs.items()}
 
     def __call__(self, /, *only: Any, **inputs: Any) -> dict[str, Any]:
+        if self._dense and not only and inputs.keys() == self.inputs.keys():
+            values = self.model.session._run(*self._dense, map(inputs.get, self.inputs))
+            return dict(zip(self.outputs, values))
         return self._results(self.model.session.run(self._fetches, self._feeds(only, inputs)))
 
     def __repr__(self) -> str:

@@ -89,17 +89,18 @@ class Session:
         The result is the same nest, with a NumPy value for each tensor and None for each node.
         """
         feed_dict = feed_dict or {}
-        key = tuple(_leaves(fetches)), tuple(feed_dict)
-        prepared = self._prepare(*key)
-        inputs = [feed.checked(x) for feed, x in zip(prepared.feeds, feed_dict.values())]
+        return _like(fetches, iter(self._run(tuple(_leaves(fetches)), tuple(feed_dict), feed_dict.values())))
+
+    def _run(self, fetches: tuple[Any, ...], fed: tuple[Any, ...], values: Iterable[Any]) -> list[Any]:
+        prepared = self._prepare(fetches, fed)
+        inputs = [*map(feeds.Feed.checked, prepared.feeds, values)]
         try:
             results = prepared.plan.run(inputs)
         except PaddingFailed:
-            prepared = self._plans[key] = self._planned(*key, pad=False)
+            prepared = self._plans[fetches, fed] = self._planned(fetches, fed, pad=False)
             results = prepared.plan.run(inputs)
         with self._store.lock:
-            values = [place and feeds.fetched(results[place[0]], place[1]) for place in prepared.results]
-        return _like(fetches, iter(values))
+            return [place and feeds.fetched(results[place[0]], place[1]) for place in prepared.results]
 
     def explain(self, fetches: Any, feeds: Iterable[Any] = ()) -> str:
         """The stages that compute these fetches from these fed tensors, and why any runs on the host."""

@@ -27,7 +27,7 @@ def _is_float(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
-def _guessed(variables: Mapping[str, Any]) -> set[str]:
+def guessed_trainable(variables: Mapping[str, Any]) -> set[str]:
     """An optimiser's slots are named after their variable: `w/Adam`."""
     return {
         name for name in variables if not _STATISTIC.search(name) and name.rpartition("/")[0] not in variables
@@ -52,7 +52,7 @@ def choose_params(
     program: Program, variables: Mapping[str, Any], trainable: frozenset[str] | None, pattern: Pattern | None
 ) -> tuple[list[str], dict[str, np.ndarray]]:
     """The names of the variables that are params, and the constants that are."""
-    allowed = _guessed(variables) if trainable is None else trainable
+    allowed = guessed_trainable(variables) if trainable is None else trainable
     names = [name for name, value in variables.items() if name in allowed and _is_float(value)]
     if pattern is None:
         return names, {}

@@ -11,8 +11,6 @@ from jaxops.schema import opdefs
 from op_coverage import compared_with
 from oracle import assert_same, floats, ints, row, table
 
-pytestmark = pytest.mark.usefixtures("quick_compiles")
-
 IMAGES = ints(1, 4, 4, 2, dtype=np.uint8, high=256)
 FILTER = ints(2, 2, 2, 2, dtype=np.int8, low=-127, high=128)
 A, B = ints(3, 4, dtype=np.uint8, high=256), ints(2, 4, dtype=np.int8, low=-127, high=128)

@@ -1,13 +1,10 @@
 import jax
 import numpy as np
-import pytest
 from tensorflow.core.util.quantization import uniform_quant_ops_attr_pb2
 
 from jaxops import raw_ops
 
 from oracle import floats, ints, row, table
-
-pytestmark = pytest.mark.usefixtures("quick_compiles")
 
 WORDS = ints(8, 3, low=-5000, high=5000)
 LHS, RHS = (ints(*shape, dtype=np.int8, low=-128, high=128) for shape in [(4, 5), (5, 3)])

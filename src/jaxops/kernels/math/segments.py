@@ -35,7 +35,7 @@ def segment_sum(data: Array, ids: Array, count: int) -> Array:
     return _combined("add", 0, widened(data), ids, count)
 
 
-def _segment_max(data: Array, ids: Array, count: int, finite: bool = True) -> Array:
+def segment_max(data: Array, ids: Array, count: int, finite: bool = True) -> Array:
     return _combined("max", bounds(data.dtype, finite)[0], data, ids, count)
 
 
@@ -199,11 +199,11 @@ def _sparse_ops(op: str, reduce: Reducer, spread: Callable[[Array, Array], Array
 _sorted_op("SegmentSum", segment_sum)
 _sorted_op("SegmentMean", _segment_mean)
 _sorted_op("SegmentProd", _segment_prod)
-_sorted_op("SegmentMax", _zero_if_empty(_segment_max))
+_sorted_op("SegmentMax", _zero_if_empty(segment_max))
 _sorted_op("SegmentMin", _zero_if_empty(_segment_min))
 _unsorted_op("UnsortedSegmentSum", "SegmentSumV2", reduce=segment_sum)
 _unsorted_op("UnsortedSegmentProd", "SegmentProdV2", reduce=_segment_prod)
-_unsorted_op("UnsortedSegmentMax", "SegmentMaxV2", reduce=_segment_max)
+_unsorted_op("UnsortedSegmentMax", "SegmentMaxV2", reduce=segment_max)
 _unsorted_op("UnsortedSegmentMin", "SegmentMinV2", reduce=_segment_min)
 _sparse_ops("SparseSegmentSum", segment_sum, lambda grad, ids: grad)
 _sparse_ops("SparseSegmentMean", _segment_mean, _averaged)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxops.kernels import Array, is_known, namespace, require
 from jaxops.kernels.image.interpolation import as_rounded
-from jaxops.kernels.random.philox import _high_product
+from jaxops.kernels.random.philox import high_product
 
 INT32 = np.iinfo(np.int32)
 
@@ -60,7 +60,7 @@ def toward_zero(a: Array, positive: Array) -> Array:
 def wide_product(x: Array, factor: Array) -> tuple[Array, Array]:
     """The signed high and the unsigned low word of an int32 times a uint32."""
     word = x.astype(np.uint32)
-    high = _high_product(word, factor) - (x < 0).astype(np.uint32) * factor
+    high = high_product(word, factor) - (x < 0).astype(np.uint32) * factor
     return high.astype(np.int32), word * factor
 
 

@@ -31,7 +31,7 @@ def words_of(*numbers: int) -> np.ndarray:
     return np.array([number >> shift & 0xFFFFFFFF for number in numbers for shift in (0, 32)], np.uint32)
 
 
-def _high_product(a: Array, b: Array) -> Array:
+def high_product(a: Array, b: Array) -> Array:
     if is_known(a, b):
         return (a.astype(np.uint64) * b >> 32).astype(np.uint32)
     if jax.__version_info__ >= (0, 12) or jax.device_count() == 1:
@@ -61,9 +61,9 @@ def skipped(stream: Array, blocks: Any) -> Array:
 def _round(_: Any, state: tuple[Array, ...]) -> tuple[Array, ...]:
     a, b, c, d, key0, key1 = state
     return (
-        _high_product(c, _MULTIPLIERS[1]) ^ b ^ key0,
+        high_product(c, _MULTIPLIERS[1]) ^ b ^ key0,
         c * _MULTIPLIERS[1],
-        _high_product(a, _MULTIPLIERS[0]) ^ d ^ key1,
+        high_product(a, _MULTIPLIERS[0]) ^ d ^ key1,
         a * _MULTIPLIERS[0],
         key0 + _KEY_STEPS[0],
         key1 + _KEY_STEPS[1],
@@ -78,7 +78,7 @@ def block(stream: Array, index: Array, stride: Any = None, step: Any = 0) -> Blo
         if stride is not None:
             stride, step = xp.uint32(stride), xp.uint32(step)
             low = index * stride + step
-            high = _high_product(index, stride) + (low < step)
+            high = high_product(index, stride) + (low < step)
         state = (*_counter(stream, low, high), stream[4], stream[5])
         if xp is jnp and index.size <= _FEW_BLOCKS:
             return lax.fori_loop(0, _ROUNDS, _round, state)[:4]

@@ -10,8 +10,7 @@ import numpy as np
 from jaxops.kernels import Array, NumPyLike, Static, check, kernel, namespace, require
 from jaxops.kernels.array.arguments import axis_in, require_rank, require_same_shape, sizes, vector
 from jaxops.kernels.math.numbers import is_integer, widened
-from jaxops.kernels.math.segments import _segment_max as segment_max
-from jaxops.kernels.math.segments import segment_sum
+from jaxops.kernels.math.segments import segment_max, segment_sum
 from jaxops.kernels.sparse.layout import (
     check_canonical,
     check_inside,
