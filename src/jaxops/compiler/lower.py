@@ -6,6 +6,7 @@ import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxops.compiler import ir, validate
+from jaxops.compiler.accumulators import share_unchanging_reads
 from jaxops.compiler.analysis import analyse
 from jaxops.compiler.clusters import drop_ordinals, extract_clusters
 from jaxops.compiler.collectives import join_collectives
@@ -67,6 +68,8 @@ def lower(
         join_collectives(program)
         rewrite(program, store, after_host_ops=pure)
         prune(program)
+        if share_unchanging_reads(program):
+            prune(program)
         if pad:
             pad_dynamic_shapes(program, after_host_ops=pure)
         if (precision or store.precision) == "bfloat16":

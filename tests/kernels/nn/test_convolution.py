@@ -29,6 +29,8 @@ test_forward = table(
     row("Conv2D", input=x, filter=w, **EXPLICIT).grad(),
     row("Conv2D", input=x, filter=w, strides=ONES, padding="SAME", dilations=[1, 2, 3, 1]),
     row("Conv2D", input=x, filter=floats(1, 1, 4, 3), strides=ONES, padding="VALID").grad(),
+    row("Conv2D", input=x, filter=floats(1, 1, 4, 3), **SAME).grad(),
+    row("Conv2D", input=x[:1], filter=floats(3, 2, 4, 16), **EXPLICIT).grad(),
     row("Conv2D", input=x, filter=floats(2, 2, 2, 6), **SAME).like(in_two_groups).grad(),
     row("Conv2D", input=x, filter=floats(2, 2, 1, 8), **SAME),
     row(

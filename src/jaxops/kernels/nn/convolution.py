@@ -46,6 +46,13 @@ def _by_planes(window: Window, x: Array, filter: Array) -> Array:
     return result.reshape(window.output_shape(len(x), filter.shape[-1]))
 
 
+def _by_patches(window: Window, x: Array, filter: Array) -> Array:
+    """One matrix product. It pays where the patches copy nothing twice, or are smaller than the filter."""
+    padded = window.padded(x)
+    patches = jnp.concatenate([window.tap(padded, number) for number in range(window.volume)], -1)
+    return patches @ filter.reshape(-1, filter.shape[-1])
+
+
 def convolve(window: Window, x: Array, filter: Array) -> Array:
     """Convolve a batch, channels last, with a filter of shape [*window, channels of a group, outputs]."""
     shape = window.output_shape(len(x), filter.shape[-1])
@@ -57,6 +64,8 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
     depthwise = grouped and filter.shape[-2] == 1 and x.ndim == 4
     if depthwise and window.volume <= LARGEST_FILTER and not is_integer(x):
         on_cpu = depthwise_on_cpu
+    elif not grouped and window.volume <= (UNROLLED if math.prod(shape[:-1]) <= shape[-1] else 1):
+        on_cpu = _by_patches
     elif x.ndim == 5 and not grouped and len(filter) <= UNROLLED:
         on_cpu = _by_planes
     else:
