@@ -16,6 +16,8 @@ from jaxops.schema import dtypes, opdefs
 from jaxops.schema.names import suggest
 
 _REFERENCES = {"tensorflow": "TensorFlow", "equivalent": "equivalent code", "test": "its own test"}
+_NO_KERNEL = "it only shapes the program around it, so there is nothing to compile alone"
+_NO_EXAMPLE = "no test has a call of it that can be traced alone"
 
 
 class Entry(NamedTuple):
@@ -61,7 +63,7 @@ def entries() -> Iterator[Entry]:
         on_host = on_host or any(port.dtype is dtypes.string for port in spec.outputs)
         done = checks.get(op, [""])[0].split()
         flows = not on_host and _takes_floats(spec, spec.inputs) and _takes_floats(spec, spec.outputs)
-        tpu, *why = on_tpu.get(op, ["" if on_host else "not tried"])
+        tpu, *why = on_tpu.get(op, [""] if on_host else ["not tried", _NO_EXAMPLE if kernel else _NO_KERNEL])
         note = kernel.host if kernel and isinstance(kernel.host, str) else " ".join(why)
         checked = next((name for key, name in _REFERENCES.items() if key in done), "")
         gradient = "compared" if flows and "gradient" in done else "yes" if flows else "no"

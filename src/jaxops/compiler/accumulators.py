@@ -1,7 +1,7 @@
 """Keeps a loop from saving a copy of its weights at every step.
 
-For its gradient, TensorFlow's loop pushes each tensor that the gradient needs onto an accumulator, and a second
-loop pops them. A variable that the first loop only reads is the same at every step, so one read serves them all.
+TensorFlow's loop pushes each tensor that its gradient needs onto an accumulator, and a second loop pops them.
+A variable that the first loop only reads is the same at every step, so one read serves them all.
 """
 
 import collections
