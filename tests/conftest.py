@@ -25,6 +25,11 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Archives hold the time of day, and every worker must find the same ids."""
+    return argname if isinstance(val, bytes) else None
+
+
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])
 def control_flow(request):
     """TensorFlow builds its first or its second kind of branches and loops."""

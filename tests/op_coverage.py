@@ -61,7 +61,8 @@ def pytest_sessionfinish(session):
         config.workeroutput["ops"] = {op: list(references) for op, references in _found.items()}
         return
     narrowed = config.option.keyword or config.option.collectonly or config.getoption("lf")
-    if narrowed or [Path(arg).resolve() for arg in config.args] != [ROOT / "tests"]:
+    stopped = session.exitstatus and not config.option.write_coverage
+    if narrowed or stopped or [Path(arg).resolve() for arg in config.args] != [ROOT / "tests"]:
         return
     from jaxops.cli import catalogue
 
