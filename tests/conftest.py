@@ -1,4 +1,3 @@
-import importlib.metadata
 import os
 import shutil
 import sys
@@ -10,16 +9,19 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")
-# Most of the tests' time is compilation, which these halve. `XLA_FLAGS= make test` compiles as users do.
-if importlib.metadata.version("jaxlib").startswith("0.10."):
-    os.environ.setdefault(
-        "XLA_FLAGS",
-        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-        " --xla_backend_optimization_level=0",
-    )
 
+import jax
 import pytest
 from hypothesis import settings
+
+# The tests mostly wait for compilation, which these flags halve. `XLA_FLAGS= make test` compiles as users do.
+if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_backend_optimization_level=0"
+    )
+    jax.devices()
+    del os.environ["XLA_FLAGS"]  # JAX has read them, and TensorFlow's own XLA aborts on the first
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
