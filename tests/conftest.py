@@ -3,6 +3,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 # TensorFlow's plain CPU kernels are the reference.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
@@ -15,13 +16,14 @@ import pytest
 from hypothesis import settings
 
 # The tests mostly wait for compilation, which these flags halve. `XLA_FLAGS= make test` compiles as users do.
+QUICK = {}
 if jax.__version_info__ < (0, 11) and "XLA_FLAGS" not in os.environ:
-    os.environ["XLA_FLAGS"] = (
+    QUICK["XLA_FLAGS"] = (
         "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
         " --xla_backend_optimization_level=0"
     )
-    jax.devices()
-    del os.environ["XLA_FLAGS"]  # JAX has read them, and TensorFlow's own XLA aborts on the first
+    with mock.patch.dict(os.environ, QUICK):  # for JAX alone: TensorFlow's own XLA aborts on the first
+        jax.devices()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=50)
 settings.load_profile("seeded")
@@ -30,6 +32,12 @@ settings.load_profile("seeded")
 def pytest_make_parametrize_id(val, argname):
     """Archives hold the time of day, and every worker must find the same ids."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture
+def same_rounding():
+    """The environment for a process that must compute the same bits as this one."""
+    return os.environ | QUICK
 
 
 @pytest.fixture(params=[1, 2], ids=["v1", "v2"])

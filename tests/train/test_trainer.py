@@ -54,13 +54,14 @@ def assert_same_params(first, second, tolerance):
         assert_same(second.state.params[name], value, tolerance)
 
 
-def test_a_killed_run_resumes_to_the_same_weights(files, tmp_path):
+def test_a_killed_run_resumes_to_the_same_weights(files, tmp_path, same_rounding):
     whole = trainer(files)
     losses = whole.fit(batch, 12, progress=False)
     assert losses[-1] < 0.7 * losses[0]
     dying = "lambda step: os.kill(os.getpid(), signal.SIGKILL) if step == 8 else batch(step)"
     code = f"{SCRIPT}\ntrainer({files!r}).fit({dying}, 12, checkpoints={str(tmp_path)!r}, every=3)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True).returncode == -signal.SIGKILL
+    killed = subprocess.run([sys.executable, "-c", code], capture_output=True, env=same_rounding)
+    assert killed.returncode == -signal.SIGKILL
     resumed = trainer(files)
     assert_same(resumed.fit(map(batch, itertools.count()), 12, checkpoints=tmp_path, every=3), losses[6:], 0)
     assert_same_params(whole, resumed, 0)
