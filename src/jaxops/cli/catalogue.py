@@ -17,7 +17,7 @@ from jaxops.schema.names import suggest
 
 _REFERENCES = {"tensorflow": "TensorFlow", "equivalent": "equivalent code", "test": "its own test"}
 _NO_KERNEL = "it only shapes the program around it, so there is nothing to compile alone"
-_NO_EXAMPLE = "no test has a call of it that can be traced alone"
+_NO_EXAMPLE = "the sweep has no result for it"
 
 
 class Entry(NamedTuple):
