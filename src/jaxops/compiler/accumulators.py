@@ -4,11 +4,8 @@ TensorFlow's loop pushes each tensor that its gradient needs onto an accumulator
 A variable that the first loop only reads is the same at every step, so one read serves them all.
 """
 
-import collections
-from collections.abc import Iterable
-
 from jaxops.compiler import ir
-from jaxops.compiler.ir import Kind, Node, Program, Ref
+from jaxops.compiler.ir import Kind, Node, Program
 from jaxops.compiler.prune import invariants
 from jaxops.kernels.registry import Role
 
@@ -20,7 +17,7 @@ def share_unchanging_reads(program: Program) -> bool:
     loops = [node for node in program.nodes if node.kind is Kind.LOOP]
     if len(loops) < 2:
         return changed
-    uses = _uses(program.nodes, program.results)
+    uses = ir.uses(program)
     for loop in loops:
         for index, given in enumerate(loop.inputs):
             saved = ir.source(given)
@@ -34,18 +31,13 @@ def share_unchanging_reads(program: Program) -> bool:
     return changed
 
 
-def _uses(nodes: Iterable[Node], results: Iterable[Ref]) -> collections.Counter[Ref]:
-    refs = [*(ref for node in nodes if not node.forwards for ref in node.inputs), *results]
-    return collections.Counter(map(ir.source, refs))
-
-
 def _sole_step(loop: Node, index: int, op: str) -> Node | None:
     """The node of this op that takes a loop variable to its next value, if nothing else uses either."""
     condition, body = loop.bodies
     (node, port), arg = ir.source(body.results[index]), (body.args[index], 0)
     if node.op != op or node.problem or port or ir.source(node.inputs[0]) != arg:
         return None
-    uses, tested = _uses(body.nodes, body.results), _uses(condition.nodes, condition.results)
+    uses, tested = ir.uses(body), ir.uses(condition)
     return node if uses[arg] == uses[node, 0] == 1 and not tested[condition.args[index], 0] else None
 
 

@@ -1,6 +1,6 @@
 """Finds what is known at trace time, what has to be, and what cannot be traced at all."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from jaxops.compiler import ir
 from jaxops.compiler.ir import Kind, Node, Program
@@ -143,3 +143,9 @@ def large_constants(nodes: Sequence[Node]) -> list[Node]:
         and value.dtype.kind != "O"
         and 0 not in value.strides
     ]
+
+
+def effects_among(nodes: Iterable[Node]) -> list[Node]:
+    """The nearest nodes with effects that these are, or wait for."""
+    before = ir.ancestors(nodes, lambda node: node.predecessors() if is_pure(node) else ())
+    return [node for node in before if node.kind is not Kind.ARG and not is_pure(node)]

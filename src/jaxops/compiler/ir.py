@@ -1,5 +1,6 @@
 """The compiler's private copy of a graph, which its passes rewrite in place."""
 
+import collections
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -176,6 +177,12 @@ def source(ref: Ref) -> Ref:
     return ref
 
 
+def uses(program: Program) -> collections.Counter[Ref]:
+    """How often each tensor is an input or a result, itself or through plain copies."""
+    inputs = [ref for node in program.nodes if not node.forwards for ref in node.inputs]
+    return collections.Counter(map(source, [*inputs, *program.results]))
+
+
 def dtype_of(ref: Ref) -> DType | None:
     """None for an output of an unknown op."""
     node, index = ref
@@ -230,7 +237,9 @@ def apply(
     }
     kernel = registry.find(opdefs.JAX_CALL)
     assert kernel is not None
-    node.call = Call(dataclasses.replace(kernel, light=light, host=host), node.attrs, node.name)
+    if light or host:  # a copy has to read the kernel's signature again
+        kernel = dataclasses.replace(kernel, light=light, host=host)
+    node.call = Call(kernel, node.attrs, node.name)
     node.call.label = like.label
     return node
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxops.compiler import ir
-from jaxops.compiler.analysis import is_pure
+from jaxops.compiler.analysis import effects_among
 from jaxops.compiler.ir import Node, Program, Ref
 from jaxops.compiler.snapshots import take_snapshots
 from jaxops.kernels.context import Context
@@ -84,6 +84,5 @@ def _waits_for_effects_only(node: Node) -> bool:
     """Gradient code orders its constants after other tensors, which must not make those tensors needed."""
     if all(other.op == "NoOp" or other.forwards for other in node.control):
         return False  # the order of an inlined call or a branch
-    before = ir.ancestors(node.control, lambda other: other.predecessors() if is_pure(other) else ())
-    node.control = [other for other in before if other.kind is not ir.Kind.ARG and not is_pure(other)]
+    node.control = effects_among(node.control)
     return True

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxops.compiler import ir
-from jaxops.compiler.analysis import is_pure
+from jaxops.compiler.analysis import effects_among
 from jaxops.compiler.ir import Kind, Node, Ref
 from jaxops.compiler.prune import invariants
 from jaxops.errors import OpError
@@ -67,6 +67,5 @@ def _taken_in_each_run(node: Node, handle: Ref, reason: str) -> Node:
 
     taken = ir.apply(node, take, [handle], [dtypes.variant], host=reason)
     # Whatever changes the resource before the node runs must do so before the snapshot is taken.
-    before = ir.ancestors(node.predecessors(), lambda other: other.predecessors() if is_pure(other) else ())
-    taken.control = [other for other in before if other.kind is not Kind.ARG and not is_pure(other)]
+    taken.control = effects_among(node.predecessors())
     return taken

@@ -1,6 +1,5 @@
 """Reads a loop's counters, its number of steps, and the lists that it walks in step with a counter."""
 
-import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -112,8 +111,7 @@ def streams(loop: Node) -> tuple[list[Stream], list[Stream]]:
     condition, body = loop.bodies
     variable = {(arg, 0): index for index, arg in enumerate(body.args)}
     fixed = invariants(loop)
-    uses = collections.Counter(ir.source(ref) for n in body.nodes if not n.forwards for ref in n.inputs)
-    uses.update(map(ir.source, body.results))
+    uses = ir.uses(body)
     tested = {producer for node in condition.nodes for producer, _ in node.inputs}
     reads, writes = [], []
     for node in body.nodes:

@@ -62,24 +62,6 @@ def space_to_channels(x: jax.Array, size: int) -> jax.Array:
     return x.swapaxes(2, 3).reshape(batch, height // size, width // size, -1)
 
 
-def space_to_batch(x: jax.Array, block: Any, padding: Any) -> jax.Array:
-    """Interleaved grids become batch entries, as before a dilated convolution."""
-    x = jnp.pad(x, [(0, 0), *padding, *[(0, 0)] * (x.ndim - 1 - len(block))])
-    for axis, size in reversed(list(enumerate(block, 1))):
-        x = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis + 1 :])
-        x = jnp.concatenate(jnp.moveaxis(x, axis + 1, 0))
-    return x
-
-
-def batch_to_space(x: jax.Array, block: Any, crops: Any) -> jax.Array:
-    for axis, size in enumerate(block, 1):
-        x = jnp.stack(jnp.split(x, size), axis + 1)
-        x = x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
-        before, after = crops[axis - 1]
-        x = lax.slice_in_dim(x, before, x.shape[axis] - after, axis=axis)
-    return x
-
-
 def broadcast_axes(shape: Any, other: Any) -> tuple[int, ...]:
     """The axes over which to sum the gradient of an array that met another shape."""
     if shape == other:

@@ -67,11 +67,16 @@ def convert(
     return Function(*source_of(source, inputs, outputs, targets, training), options)
 
 
+def or_default_signature(given: Any, inputs: Names | None, outputs: Names | None) -> Any:
+    """A model with no tensors named stands for its default signature."""
+    is_whole = isinstance(given, Model) and inputs is None and outputs is None
+    return given.default_signature() if is_whole and given.signatures else given
+
+
 def source_of(
     given: Any, inputs: Names | None, outputs: Names | None, targets: Names, training: bool = False
 ) -> tuple[Source, Convention]:
-    if isinstance(given, Model) and inputs is None and outputs is None and given.signatures:
-        given = given.default_signature()
+    given = or_default_signature(given, inputs, outputs)
     if isinstance(given, Signature):
         if inputs is not None or outputs is not None:
             raise InvalidArgumentError(

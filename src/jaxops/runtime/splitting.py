@@ -15,7 +15,7 @@ from jaxops.compiler.plan import Plan
 from jaxops.errors import InvalidArgumentError
 from jaxops.graph import Graph, Output
 from jaxops.kernels.values import dereferenced, narrowed
-from jaxops.runtime.converting import Names, source_of
+from jaxops.runtime.converting import Names, or_default_signature, source_of
 from jaxops.runtime.feeds import Feed
 from jaxops.runtime.function import Convention, Function, Options, Source
 from jaxops.runtime.model import Model, Signature
@@ -145,8 +145,7 @@ def split(
     The host function takes the inputs and gives a dict of features. The pure function takes that dict, whole
     or as keywords, and gives the outputs other than strings. The arguments are those of `convert`.
     """
-    if isinstance(source, Model) and inputs is None and outputs is None and source.signatures:
-        source = source.default_signature()
+    source = or_default_signature(source, inputs, outputs)
     whole, convention = source_of(source, inputs, outputs, targets, training)
     fetches, pack = _without_strings(whole.fetches, source)
     half = _DeviceHalf(whole.graph, whole.store, whole.feeds, fetches, whole.targets, whole.trainable)
