@@ -83,6 +83,31 @@ def _names(fetches):
     return tf.nest.map_structure(lambda fetch: fetch if isinstance(fetch, str) else fetch.name, fetches)
 
 
+def _steps(build):
+    """A new graph, and the names of each step's fetches and feeds."""
+    with tf.Graph().as_default() as graph:
+        steps = [step if type(step) is tuple and type(step[-1]) is dict else (step, {}) for step in build()]
+    return graph, [(_names(fetches), {_names(k): v for k, v in feeds.items()}) for fetches, feeds in steps]
+
+
+def _compare_steps(their_graph, their_steps, our_graph, our_steps, tolerance):
+    results = []
+    with tf_session(their_graph) as theirs, jaxops.Session(imported(our_graph)) as ours:
+        for their_step, our_step in zip(their_steps, our_steps, strict=True):
+            try:
+                wanted = theirs.run(*their_step)
+            except tf.errors.OpError as error:
+                with pytest.raises(getattr(jaxops.errors, type(error).__name__)) as raised:
+                    ours.run(*our_step)
+                results.append(raised.value)
+                continue
+            results.append(ours.run(*our_step))
+            for got, want in zip(tf.nest.flatten(results[-1]), tf.nest.flatten(wanted), strict=True):
+                if want is not None:
+                    assert_same(got, want, tolerance)
+    return results
+
+
 @compared_with("tensorflow")
 def agree(build, tolerance=None):
     """Run a graph's steps, in order, on one TensorFlow Session and one of ours, and compare.
@@ -90,24 +115,41 @@ def agree(build, tolerance=None):
     `build` is called in a new graph and returns a list of steps, each `fetches` or `(fetches, feed_dict)`.
     Where TensorFlow raises, we must raise the same class. Returns our result or error for each step.
     """
-    with tf.Graph().as_default() as graph:
-        steps = [step if type(step) is tuple and type(step[-1]) is dict else (step, {}) for step in build()]
-    results = []
-    with tf_session(graph) as theirs, jaxops.Session(imported(graph)) as ours:
-        for fetches, feeds in steps:
-            fetches, feeds = _names(fetches), {_names(key): value for key, value in feeds.items()}
-            try:
-                wanted = theirs.run(fetches, feeds)
-            except tf.errors.OpError as error:
-                with pytest.raises(getattr(jaxops.errors, type(error).__name__)) as raised:
-                    ours.run(fetches, feeds)
-                results.append(raised.value)
-                continue
-            results.append(ours.run(fetches, feeds))
-            for got, want in zip(tf.nest.flatten(results[-1]), tf.nest.flatten(wanted), strict=True):
-                if want is not None:
-                    assert_same(got, want, tolerance)
-    return results
+    graph, steps = _steps(build)
+    return _compare_steps(graph, steps, graph, steps, tolerance)
+
+
+@compared_with("equivalent")
+def agree_like(build, reference, refusal):
+    """`agree` for a graph that TensorFlow cannot run: it runs the equivalent steps of `reference` instead.
+
+    TensorFlow must still fail on `build`, with a message that matches `refusal`.
+    """
+    graph, steps = _steps(build)
+    with tf_session(graph) as session, pytest.raises(tf.errors.OpError, match=refusal):
+        for step in steps:
+            session.run(*step)
+    return _compare_steps(*_steps(reference), graph, steps, None)
+
+
+def outcome(call, *args, **arguments):
+    """What a call returns, or the name of its error's class, which is the same in both libraries."""
+    try:
+        return call(*args, **arguments)
+    except (tf.errors.OpError, jaxops.errors.OpError) as error:
+        return type(error).__name__
+
+
+@compared_with("tensorflow")
+def agree_eagerly(run):
+    """`run` yields the same outcomes when given TensorFlow's `raw_ops` and ours. Returns them as lists.
+
+    This is for anonymous resources, which do not outlive one run of a Session.
+    """
+    wanted, found = ([np.asarray(each) for each in run(api)] for api in (tf.raw_ops, jaxops.raw_ops))
+    assert [each.tolist() for each in found] == [each.tolist() for each in wanted]
+    assert [each.dtype for each in found] == [each.dtype for each in wanted]
+    return [each.tolist() for each in found]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,14 +46,18 @@ def unoptimised(dataset):
     return dataset.with_options(options)
 
 
+def steps_of(dataset, count):
+    """The steps that fetch a dataset's cardinality, start an iterator, and take some elements."""
+    iterator = tf1.data.make_initializable_iterator(dataset)
+    return [dataset.cardinality(), iterator.initializer, *[flat(iterator.get_next())] * count]
+
+
 def same(build, steps=12, rounds=1):
     """The cardinality, and each step's element or error after each initialisation, are TensorFlow's."""
 
     def run():
-        dataset = build()
-        iterator = tf1.data.make_initializable_iterator(dataset)
-        once = [iterator.initializer, *[flat(iterator.get_next())] * steps]
-        return [tf1.tables_initializer(), dataset.cardinality(), *once * rounds]
+        cardinality, *once = steps_of(build(), steps)
+        return [tf1.tables_initializer(), cardinality, *once * rounds]
 
     results = agree(run)[3:]
     assert not any(isinstance(x, jaxops.errors.FailedPreconditionError) for x in results[:1]), results[0]

@@ -10,7 +10,8 @@ import jaxops
 from jaxops import errors
 from jaxops.formats.records import write_records
 
-from oracle import built, imported, tf1, tf_session
+from op_coverage import compared_with
+from oracle import agree, imported, tf1, tf_session
 from pipelines import as_op, fetched, flat, same, unoptimised, wrapped
 
 D, X, ops = tf.data.Dataset, tf.data.experimental, tf.raw_ops
@@ -58,13 +59,31 @@ def test_matching(records, tmp_path, op):
 
 
 @pytest.mark.parametrize("op", ["DatasetToTFRecord", "ExperimentalDatasetToTFRecord"])
-def test_writing_records(tmp_path, op):
-    path, source = str(tmp_path / "out"), lambda: D.from_tensor_slices(["a", "b"])._variant_tensor
-    graph, name = built(
-        lambda: getattr(ops, op)(input_dataset=source(), filename=path, compression_type="GZIP")
+@pytest.mark.parametrize("compression", ["", "GZIP"])
+@compared_with("tensorflow")
+def test_writing_records(tmp_path, op, compression):
+    with tf.Graph().as_default() as graph:
+        source, path = D.from_tensor_slices([b"a", b"", b"\xff\0"]), tf1.placeholder(tf.string, [])
+        write = getattr(ops, op)(
+            input_dataset=source._variant_tensor, filename=path, compression_type=compression
+        )
+    for name, session in ("theirs", tf_session(graph)), ("ours", jaxops.Session(imported(graph))):
+        with session:
+            session.run(write.name, {path.name: str(tmp_path / name)})
+    unpacked = gzip.decompress if compression else bytes
+    assert unpacked((tmp_path / "ours").read_bytes()) == unpacked((tmp_path / "theirs").read_bytes()) != b""
+
+
+@pytest.mark.parametrize("op", ["DatasetToTFRecord", "ExperimentalDatasetToTFRecord"])
+def test_only_scalar_strings_are_records(tmp_path, op):
+    where = {"filename": str(tmp_path / "out"), "compression_type": ""}
+    results = agree(
+        lambda: [
+            getattr(ops, op)(input_dataset=D.from_tensors(element)._variant_tensor, **where)
+            for element in (1, ["a", "b"], ("a", "b"))
+        ]
     )
-    jaxops.Session(graph).run(name)
-    assert list(tf.data.TFRecordDataset(path, "GZIP").as_numpy_iterator()) == [b"a", b"b"]
+    assert all(isinstance(result, errors.InvalidArgumentError) for result in results)
 
 
 def test_lines_and_fixed_lengths(tmp_path):
@@ -185,7 +204,9 @@ def test_unfinished_cache_leaves_nothing(tmp_path):
 
 @pytest.mark.parametrize("we_write", [True, False])
 @pytest.mark.parametrize("compression", ["", "GZIP", "SNAPPY"])
-def test_saved_datasets_go_both_ways(tmp_path, we_write, compression):
+@pytest.mark.parametrize("op", ["SaveDataset", "SaveDatasetV2"])
+@compared_with("tensorflow")
+def test_saved_datasets_go_both_ways(tmp_path, we_write, compression, op):
     with tf.Graph().as_default() as graph:
         source, where = mixed(), {"path": str(tmp_path), "compression": compression}
         shard = tf.function(lambda n, *rest: n % 2).get_concrete_function(
@@ -197,7 +218,7 @@ def test_saved_datasets_go_both_ways(tmp_path, we_write, compression):
             "shard_func_other_args": [],
             **where,
         }
-        save = ops.SaveDataset(**options).name
+        save, plain = ops.SaveDataset(**options).name, named(source)
         saving = named(wrapped(ops.SaveDatasetV2(**options, **source._flat_structure), source))
         reader = tf.function(lambda shards: X.to_variant(
             X.from_variant(shards, tf.data.DatasetSpec(source.element_spec)).interleave(lambda x: x, 2)
@@ -207,8 +228,11 @@ def test_saved_datasets_go_both_ways(tmp_path, we_write, compression):
         )
         loading = named(wrapped(loaded, source))
     writer, reader = [jaxops.Session(imported(graph)), tf_session(graph)][:: 1 if we_write else -1]
-    wanted = drained(writer, saving)
-    writer.run(save)
+    wanted = drained(reader, plain)
+    if op == "SaveDataset":
+        writer.run(save)
+    else:
+        assert drained(writer, saving) == wanted
     assert drained(reader, loading) == wanted
 
 

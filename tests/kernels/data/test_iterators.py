@@ -12,8 +12,8 @@ from jaxops import errors, raw_ops, train
 from jaxops.formats.records import write_records
 from jaxops.kernels import registry
 
-from oracle import agree, built, imported, tf1
-from pipelines import fetched, flat
+from oracle import agree, agree_eagerly, agree_like, built, imported, outcome, tf1
+from pipelines import as_op, fetched, flat, raw, steps_of, wrapped
 
 D, X, ops = tf.data.Dataset, tf.data.experimental, tf.raw_ops
 SCALARS = {"output_types": [np.int64], "output_shapes": [[]]}
@@ -61,39 +61,87 @@ def test_loop_over_a_dataset():
 
 @pytest.mark.parametrize("op", ["AnonymousIterator", "AnonymousIteratorV2", "AnonymousIteratorV3"])
 def test_anonymous_iterators(op):
-    for api in (ops, raw_ops):
-        made = getattr(api, op)(**SCALARS)
-        handle = made.handle if op.endswith("V2") else made
-        api.MakeIterator(dataset=api.RangeDataset(start=3, stop=5, step=1, **SCALARS), iterator=handle)
-        assert [int(api.IteratorGetNext(iterator=handle, **SCALARS)[0]) for _ in range(2)] == [3, 4]
-        if op.endswith("V2"):
-            api.DeleteIterator(handle=handle, deleter=made.deleter)
+    def run(api):
+        made = [getattr(api, op)(**SCALARS) for _ in range(2)]
+        handle, other = (each.handle if op.endswith("V2") else each for each in made)
+        deleter = (made[0] if op.endswith("V2") else api.AnonymousIteratorV2(**SCALARS)).deleter
+        source = api.RangeDataset(start=3, stop=5, step=1, **SCALARS)
+        for _ in range(2):
+            yield outcome(api.IteratorGetNext, iterator=handle, **SCALARS)
+            yield outcome(api.MakeIterator, dataset=source, iterator=handle)
+            yield outcome(api.IteratorGetNext, iterator=handle, **SCALARS)
+            yield outcome(api.IteratorGetNext, iterator=other, **SCALARS)
+            yield outcome(api.DeleteIterator, handle=handle, deleter=deleter)
+
+    assert agree_eagerly(run)[5] == ("NotFoundError" if op == "AnonymousIterator" else [4])
 
 
-def test_deleting_resources():
-    """TensorFlow's kernels of these ops now always fail, so their documentation is the reference."""
-    seeds, source = {"seed": 1, "seed2": 2}, raw_ops.RangeDataset(start=0, stop=9, step=1, **SCALARS)
-    old, new = (
-        raw_ops.AnonymousRandomSeedGenerator(**seeds),
-        raw_ops.AnonymousSeedGenerator(reshuffle=True, **seeds),
+def test_deleting_named_iterators():
+    def build():
+        single = tf1.data.make_initializable_iterator(D.range(5))
+        dealer = multi_device_iterator_ops.MultiDeviceIterator(D.range(5), ["/cpu:0"])
+        deleter = ops.AnonymousIteratorV2(**SCALARS).deleter
+        deletions = [
+            ops.DeleteIterator(handle=single._iterator_resource, deleter=deleter),
+            ops.DeleteMultiDeviceIterator(
+                multi_device_iterator=dealer._multi_device_iterator_resource, iterators=[], deleter=deleter
+            ),
+        ]
+        return [
+            *[single.initializer, single.get_next(), deletions[0], single.get_next()] * 2,
+            *[dealer._incarnation_id, deletions[1]] * 2,
+        ]
+
+    assert isinstance(agree(build)[-1], errors.NotFoundError)
+
+
+def shuffled_by(generator):
+    return raw("ShuffleDatasetV2", D.range(6), buffer_size=6, seed_generator=generator.handle)
+
+
+def test_the_first_seed_generator_reshuffles():
+    def twice(generator):
+        return steps_of(shuffled_by(generator).repeat(2).batch(6), 2)
+
+    *_, (first,), (second,) = agree_like(
+        lambda: twice(ops.AnonymousRandomSeedGenerator(seed=1, seed2=2)),
+        lambda: twice(ops.AnonymousSeedGenerator(seed=1, seed2=2, reshuffle=True)),
+        "Unknown input name: reshuffle",
     )
-    orders = [
-        list(
-            raw_ops.ShuffleDatasetV2(
-                input_dataset=source, buffer_size=9, seed_generator=made.handle, **SCALARS
-            )
-        )
-        for made in (old, new)
-    ]
-    assert orders[0] == orders[1] != list(source)
-    assert raw_ops.DeleteRandomSeedGenerator(*old) is raw_ops.DeleteSeedGenerator(*new) is None
+    assert first.tolist() != second.tolist()
 
-    cache = raw_ops.AnonymousMemoryCache()
+
+@pytest.mark.parametrize("op", ["DeleteSeedGenerator", "DeleteRandomSeedGenerator", "DeleteMemoryCache"])
+def test_deleting_a_dummy(op):
+    def build():
+        handle = ops.DummyMemoryCache() if "Cache" in op else ops.DummySeedGenerator()
+        deletion = getattr(ops, op)(handle=handle, deleter=ops.AnonymousMemoryCache().deleter)
+        return [deletion, ops.DummyIterationCounter().op]
+
+    agree(build)
+
+
+@pytest.mark.parametrize("op", ["DeleteSeedGenerator", "DeleteRandomSeedGenerator", "DeleteMemoryCache"])
+def test_a_dataset_outlives_its_deleted_resource(op):
+    def build(deleting):
+        if "Cache" in op:
+            made = ops.AnonymousMemoryCache()
+            dataset = raw("CacheDatasetV2", D.range(6), filename="", cache=made.handle)
+        else:
+            dataset = shuffled_by(made := ops.AnonymousSeedGenerator(seed=1, seed2=2, reshuffle=True))
+        sizes, start, *rest = steps_of(dataset.repeat(2).batch(6), 3)
+        with tf.control_dependencies([start]):
+            return [sizes, getattr(ops, op)(**made._asdict()) if deleting else tf.no_op(), *rest]
+
+    agree_like(lambda: build(True), lambda: build(False), "Cannot delete an unowned Resource")
+
+
+def test_deleting_a_cache_frees_its_elements():
+    source, cache = raw_ops.RangeDataset(start=0, stop=9, step=1, **SCALARS), raw_ops.AnonymousMemoryCache()
     cached = raw_ops.CacheDatasetV2(input_dataset=source, filename="", cache=cache.handle, **SCALARS)
     assert list(cached) == list(source) and cache.handle.elements
     raw_ops.DeleteMemoryCache(*cache)
     assert not cache.handle.elements
-    assert agree(lambda: [ops.DummyIterationCounter().op]) == [None]
 
 
 def test_multi_device_iterator():
@@ -107,26 +155,55 @@ def test_multi_device_iterator():
 
 @pytest.mark.parametrize("op", ["AnonymousMultiDeviceIterator", "AnonymousMultiDeviceIteratorV3"])
 def test_anonymous_multi_device_iterators(op):
-    for api in (ops, raw_ops):
+    def run(api):
         made = getattr(api, op)(devices=["/cpu:0"] * 2, **SCALARS)
         handle = {"multi_device_iterator": made if op.endswith("V3") else made.handle}
-        source = api.RangeDataset(start=0, stop=5, step=1, **SCALARS)
-        number = api.MultiDeviceIteratorInit(dataset=source, max_buffer_size=2, **handle)
-        (found,) = api.MultiDeviceIteratorGetNextFromShard(
-            shard_num=1, incarnation_id=number, **handle, **SCALARS
+        deleter = (api.AnonymousIteratorV2(**SCALARS) if op.endswith("V3") else made).deleter
+        source = api.RangeDataset(start=0, stop=4, step=1, **SCALARS)
+
+        def take(shard, number):
+            where = {"shard_num": shard, "incarnation_id": number}
+            return outcome(api.MultiDeviceIteratorGetNextFromShard, **where, **handle, **SCALARS)
+
+        yield (number := api.MultiDeviceIteratorInit(dataset=source, max_buffer_size=2, **handle))
+        yield from (take(1, number), take(0, number), take(0, 7))
+        yield api.DeleteMultiDeviceIterator(iterators=[], deleter=deleter, **handle)
+        yield from (take(shard, number) for shard in (0, 1, 0))
+
+    assert agree_eagerly(run)[-3:] == [[2], [3], "OutOfRangeError"]
+
+
+def test_the_experimental_map():
+    def mapped():
+        offset = tf.constant(10, tf.int64)
+        return D.range(4).map(lambda n: (offset // (n - 2), tf.as_string(n)))
+
+    agree_like(
+        lambda: steps_of(as_op("ExperimentalMapDataset", mapped()), 5),
+        lambda: steps_of(mapped(), 5),
+        "No OpKernel was registered to support Op 'ExperimentalMapDataset'",
+    )
+
+
+def test_filtering_by_the_last_component():
+    def marked():
+        return D.range(5).map(lambda n: (n, tf.as_string(n), n % 2 > 0))
+
+    def filtered():
+        return marked().filter(lambda *parts: parts[-1]).map(lambda *parts: parts[:-1])
+
+    def build():
+        like = filtered()
+        made = ops.FilterByLastComponentDataset(
+            input_dataset=marked()._variant_tensor, **like._flat_structure
         )
-        assert int(found) == 1
-        if not op.endswith("V3"):
-            api.DeleteMultiDeviceIterator(iterators=[], deleter=made.deleter, **handle)
+        return steps_of(wrapped(made, like), 3)
 
-
-def test_ops_that_tensorflow_no_longer_runs():
-    source = raw_ops.RangeDataset(start=0, stop=5, step=1, **SCALARS)
-    marked = raw_ops.ExperimentalMapDataset(
-        input_dataset=source, other_arguments=[], f=lambda n: (n, n % 2 > 0),
-        output_types=[np.int64, np.bool_], output_shapes=[[], []],
-    )  # fmt: skip
-    assert list(raw_ops.FilterByLastComponentDataset(input_dataset=marked, **SCALARS)) == [1, 3]
+    agree_like(
+        build,
+        lambda: steps_of(filtered(), 3),
+        "No OpKernel was registered to support Op 'FilterByLastComponentDataset'",
+    )
 
 
 def test_every_attribute_is_read():
@@ -179,6 +256,19 @@ def test_position_through_a_checkpoint(tmp_path, name):
         second.run(saver.restore_op_name, feeds)
         wanted = rest(first)
         assert wanted and rest(second) == wanted
+
+
+@pytest.mark.parametrize("name", ["nested", "groups", "state"])
+def test_position_moves_to_another_iterator(name):
+    def build():
+        first, second = (tf1.data.make_initializable_iterator(RESUMED[name](None)) for _ in range(2))
+        position = ops.SerializeIterator(resource_handle=first._iterator_resource)
+        move = ops.DeserializeIterator(resource_handle=second._iterator_resource, serialized=position)
+        left, right = flat(first.get_next()), flat(second.get_next())
+        return [move, first.initializer, *[left] * 3, move, second.initializer, move, *[[left, right]] * 7]
+
+    results = agree(build)
+    np.testing.assert_equal(*results[8])
 
 
 def test_position_of_another_pipeline_is_refused():

@@ -44,6 +44,8 @@ def reader_of(op, options):
         key: {"s": value.encode()} if isinstance(value, str) else {"i": value}
         for key, value in options.items()
     }
+    if op == "FixedLengthRecordReader":
+        attrs["encoding"] = {"s": b""}  # its OpDef has none, but TensorFlow's kernel asks for it
     graph = tf.compat.v1.GraphDef(
         node=[{"name": "reader", "op": op, "attr": attrs}], versions={"producer": 25}
     )
@@ -100,8 +102,6 @@ def reading(kind, suffix, names, **options):
     ],
 )
 def test_readers(tmp_path, suffix, kind, options):
-    if kind == "FixedLengthRecordReader":
-        suffix = "V2"  # TensorFlow can no longer run the first; the next test covers it
     names = [str(tmp_path / name) for name in "abc"]
     for name, content in zip(names, [b"\xef\xbb\xbfhead\r\none\r\n\r\nt\rwo", b"x", b'head\n"three"\n']):
         if kind == "TFRecordReader":
@@ -109,16 +109,6 @@ def test_readers(tmp_path, suffix, kind, options):
         else:
             (tmp_path / name).write_bytes(content)
     agree(lambda: reading(kind, suffix, names, **options))
-
-
-def test_the_first_fixed_length_reader_reads_as_the_second(tmp_path):
-    (tmp_path / "a").write_bytes(b"0123456789")
-    queue = raw_ops.FIFOQueue(component_types=[np.object_], shared_name="names")
-    raw_ops.QueueEnqueue(handle=queue, components=[str(tmp_path / "a")])
-    reader = raw_ops.FixedLengthRecordReader(header_bytes=1, record_bytes=3)
-    found = raw_ops.ReaderReadUpTo(reader_handle=reader, queue_handle=queue, num_records=9)
-    wanted = tf.data.FixedLengthRecordDataset(str(tmp_path / "a"), 3, header_bytes=1)
-    assert found.values.tolist() == list(wanted.as_numpy_iterator())
 
 
 def test_compressed_records_that_overlap(tmp_path):

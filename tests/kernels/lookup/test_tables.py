@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from jaxops import errors, raw_ops
 
-from oracle import agree, assert_same, floats, strings
+from oracle import agree, agree_eagerly, agree_like, assert_same, floats, strings
 
 ops = tf.raw_ops
 
@@ -111,13 +111,34 @@ def test_a_dense_table_has_the_buckets_that_checkpoints_hold(keys):
     agree(build)
 
 
-def test_the_first_dense_table_needs_no_deleted_key():
-    table = raw_ops.MutableDenseHashTable(empty_key=np.int64(0), value_dtype=np.int32, initial_num_buckets=4)
-    raw_ops.LookupTableInsert(table_handle=table, keys=np.int64([4, 8]), values=[1, 2])
-    assert raw_ops.LookupTableFind(table_handle=table, keys=np.int64([8, 3]), default_value=-1).tolist() == [
-        2,
-        -1,
+DENSE = {"empty_key": np.int64(0), "value_dtype": tf.int32, "initial_num_buckets": 4, "shared_name": "dense"}
+
+
+def using_dense(suffix, table):
+    op = versioned(suffix)
+    return [
+        op("LookupTableInsert", table_handle=table, keys=np.int64([4, 8, -1, 16]), values=[1, 2, 3, 4]),
+        op("LookupTableInsert", table_handle=table, keys=np.int64([0]), values=[5]),
+        op("LookupTableFind", table_handle=table, keys=np.int64([8, 3, -1]), default_value=-1),
+        list(op("LookupTableExport", table_handle=table, Tkeys=tf.int64, Tvalues=tf.int32)),
     ]
+
+
+def test_the_first_dense_table_needs_no_deleted_key():
+    agree_like(
+        lambda: using_dense("", ops.MutableDenseHashTable(**DENSE)),
+        lambda: using_dense("V2", ops.MutableDenseHashTableV2(deleted_key=np.int64(-9), **DENSE)),
+        "Unknown input name: deleted_key",
+    )
+
+
+def test_the_first_dense_table_opens_one_that_the_second_made():
+    def build():
+        made = ops.MutableDenseHashTableV2(deleted_key=np.int64(-9), **DENSE)
+        fill = ops.LookupTableInsertV2(table_handle=made, keys=np.int64([3]), values=[7])
+        return [fill, *using_dense("", ops.MutableDenseHashTable(**DENSE))]
+
+    assert agree(build)[3].tolist() == [2, 7, 3]
 
 
 @pytest.mark.parametrize(
@@ -134,9 +155,9 @@ def test_each_anonymous_table_is_new(op, options):
         first, second = (getattr(module, op)(value_dtype=np.float32, **options) for _ in range(2))
         fill = module.InitializeTableV2 if op == "AnonymousHashTable" else module.LookupTableInsertV2
         fill(table_handle=first, keys=np.int64([1, 2]), values=floats(2, *options.get("value_shape", ())))
-        return [int(module.LookupTableSizeV2(table_handle=table)) for table in (first, second)]
+        return [module.LookupTableSizeV2(table_handle=table) for table in (first, second)]
 
-    assert sizes(raw_ops) == sizes(ops) == [2, 0]
+    assert agree_eagerly(sizes) == [2, 0]
 
 
 @pytest.mark.parametrize(

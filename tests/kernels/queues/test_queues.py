@@ -10,7 +10,8 @@ import jaxops
 from jaxops import errors, raw_ops
 from jaxops.formats.records import write_records
 
-from oracle import agree, floats, imported, strings, tf_session
+from op_coverage import compared_with
+from oracle import agree, floats, imported, outcome, strings, tf_session
 
 ops, tf1 = tf.raw_ops, tf.compat.v1
 TYPES = [tf.int64, tf.string]
@@ -57,15 +58,12 @@ def test_nodes_that_share_a_queue_must_agree():
             ops.FIFOQueueV2(component_types=[tf.float32], capacity=n, shared_name="q") for n in (2, 2, 3)
         )
         fill = ops.QueueEnqueueV2(handle=first, components=[1.0])
-        return [fill, ops.QueueSize(handle=ops.FakeQueue(resource=same)), ops.QueueSizeV2(handle=other)]
+        fake = ops.FakeQueue(resource=same)
+        take = ops.QueueDequeue(handle=fake, component_types=[tf.float32])
+        return [fill, fake, ops.QueueSize(handle=fake), take, ops.QueueSizeV2(handle=other)]
 
-    with tf.Graph().as_default() as graph:
-        fill, size, other = (step.name for step in build())
-    with jaxops.Session(imported(graph)) as session:
-        session.run(fill)
-        assert session.run(size) == 1
-        with pytest.raises(errors.InvalidArgumentError, match="capacity"):
-            session.run(other)
+    *_, size, taken, error = agree(build)
+    assert size == 1 and taken == [1.0] and "capacity" in str(error)
 
 
 def test_a_queue_keeps_its_own_copy():
@@ -196,21 +194,31 @@ def test_a_staging_map(prefix):
     agree(build)
 
 
-def test_session_tensors():
+@pytest.mark.parametrize("op", ["GetSessionHandle", "GetSessionHandleV2"])
+@compared_with("tensorflow")
+def test_session_tensors(op):
     with tf.Graph().as_default() as graph:
         handle = tf1.placeholder(tf.string, name="handle")
-        ops.GetSessionHandle(value=floats(2), name="keep")
-        ops.GetSessionHandleV2(value=floats(2), name="keep_v2")
+        getattr(ops, op)(value=tf1.placeholder(tf.float32, name="x"), name="keep")
         ops.GetSessionTensor(handle=handle, dtype=tf.float32, name="get")
+        ops.GetSessionTensor(handle=handle, dtype=tf.int32, name="mistyped")
         ops.DeleteSessionTensor(handle=handle, name="delete")
+    names = [f"keep;{n};/job:localhost/replica:0/task:0/device:CPU:0" for n in range(2)]
+
+    def history(session, handles):
+        return [
+            np.asarray(outcome(session.run, fetch, {"handle:0": each})).tolist()
+            for each in handles
+            for fetch in ("get:0", "mistyped:0", "delete", "get:0", "delete")
+        ]
+
     with tf_session(graph) as theirs, jaxops.Session(imported(graph)) as ours:
-        fed = {"handle:0": ours.run("keep:0")}
-        assert fed["handle:0"] == theirs.run("keep:0").handle.encode()
-        for each in fed, {"handle:0": ours.run("keep_v2:0")}:
-            np.testing.assert_array_equal(ours.run("get:0", each), theirs.run("get:0", fed))
-        ours.run("delete", fed)
-        with pytest.raises(errors.InvalidArgumentError):
-            ours.run("get:0", fed)
+        wanted, found = ([s.run("keep:0", {"x:0": floats(n)}) for n in (2, 3)] for s in (theirs, ours))
+        if op == "GetSessionHandle":  # the second gives TensorFlow's Python the bytes of a C++ object
+            assert found == [each.handle.encode() for each in wanted]
+        results = history(ours, [found[0], names[1]])
+        assert results == history(theirs, names)
+    assert results[::5] == [floats(2).tolist(), floats(3).tolist()]
 
 
 def test_record_input_gives_each_record_once_an_epoch(tmp_path):

@@ -2,9 +2,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from jaxops import raw_ops
-
-from oracle import agree, assert_same, floats, ints
+from oracle import agree, agree_like, floats, ints
 
 ops = tf.raw_ops
 
@@ -13,8 +11,8 @@ def thinned(*shape, dtype=np.float32, seed=0):
     return floats(*shape, dtype=dtype, seed=seed) * (ints(*shape, seed=seed) > 3)
 
 
-def csr(dense, module=ops):
-    return module.DenseToCSRSparseMatrix(dense_input=dense, indices=np.argwhere(dense))
+def csr(dense):
+    return ops.DenseToCSRSparseMatrix(dense_input=dense, indices=np.argwhere(dense))
 
 
 def entries(matrix, dtype):
@@ -83,22 +81,57 @@ def test_the_ordering_avoids_fill_as_well_as_tensorflows():
     assert agree(build) == [15]
 
 
-def test_the_ops_that_tensorflow_runs_only_on_a_gpu():
-    a, b = thinned(2, 3, 4), thinned(2, 3, 4, seed=1)
-    a[..., 0] = 1
-    x, y, typed = csr(a, raw_ops), csr(b, raw_ops), {"type": np.float32}
+def coo(dense):
+    return tf.sparse.from_dense(dense)
 
-    def check(matrix, wanted):
-        assert_same(raw_ops.CSRSparseMatrixToDense(sparse_input=matrix, **typed), wanted)
 
-    check(raw_ops.SparseMatrixZeros(dense_shape=np.int64([2, 3]), **typed), tf.zeros([2, 3]))
-    check(raw_ops.SparseMatrixAdd(a=x, b=y, alpha=2.0, beta=-1.0), 2 * a - b)
-    check(raw_ops.SparseMatrixMul(a=x, b=floats(2, 1, 1)), a * floats(2, 1, 1))
-    with tf.GradientTape() as tape:
-        tape.watch(logits := tf.constant(np.where(a, a, -np.inf)))
-        wanted = tf.nn.softmax(logits)
-    check(softmax := raw_ops.SparseMatrixSoftmax(logits=x, **typed), wanted)
-    check(
-        raw_ops.SparseMatrixSoftmaxGrad(softmax=softmax, grad_softmax=y, **typed),
-        tape.gradient(wanted, logits, tf.constant(b)),
+def softmax_gradient(logits, grad):
+    """At the entries of the logits, wherever those of the incoming gradient are."""
+    logits = coo(logits)
+    softmax = tf.sparse.softmax(logits)
+    return logits.with_values(
+        *tf.gradients(softmax.values, logits.values, tf.gather_nd(grad, logits.indices))
+    )
+
+
+FLOAT = {"type": tf.float32}
+WITHOUT_CPU_KERNEL = {
+    "Zeros": (lambda a, b: {"dense_shape": a.shape, **FLOAT}, lambda a, b: coo(0 * a)),
+    "Add": (
+        lambda a, b: {"a": csr(a), "b": csr(b), "alpha": 2.0, "beta": -1.0},
+        lambda a, b: tf.sparse.add(coo(a) * 2.0, coo(b) * -1.0),
+    ),
+    "Mul": (lambda a, b: {"a": csr(a), "b": factors(a)}, lambda a, b: coo(a) * factors(a)),
+    "Softmax": (lambda a, b: {"logits": csr(a), **FLOAT}, lambda a, b: tf.sparse.softmax(coo(a))),
+    "SoftmaxGrad": (
+        lambda a, b: {"softmax": softmax_of(a), "grad_softmax": csr(b), **FLOAT},
+        softmax_gradient,
+    ),
+}
+
+
+def factors(a):
+    return floats(len(a), 1, 1) if a.ndim == 3 else np.float32(3)
+
+
+def softmax_of(a):
+    found = tf.sparse.softmax(coo(a))
+    return ops.SparseTensorToCSRSparseMatrix(indices=found.indices, values=found.values, dense_shape=a.shape)
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("name", WITHOUT_CPU_KERNEL)
+def test_the_ops_that_tensorflow_runs_only_on_a_gpu(name, batch):
+    a, b = thinned(*batch, 3, 4), thinned(*batch, 3, 4, seed=1)
+    a[..., 1, :] = 0
+    op, (arguments, equivalent) = f"SparseMatrix{name}", WITHOUT_CPU_KERNEL[name]
+
+    def reference():
+        found = equivalent(a, b)
+        return [[found.indices, found.values, found.dense_shape]]
+
+    agree_like(
+        lambda: [entries(getattr(ops, op)(**arguments(a, b)), tf.float32)],
+        reference,
+        f"No OpKernel was registered to support Op '{op}'",
     )

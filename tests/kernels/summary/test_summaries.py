@@ -7,6 +7,7 @@ from jaxops import errors
 from jaxops.formats.events import EventWriter, read_events
 from jaxops.schema import messages
 
+from op_coverage import compared_with
 from oracle import agree, floats, imported, ints, row, strings, table, tf_session
 
 ops, tf1 = tf.raw_ops, tf.compat.v1
@@ -68,6 +69,7 @@ def timeless(events):
     return [event.SerializeToString() for event in rest]
 
 
+@compared_with("tensorflow")
 def test_event_files_go_both_ways(tmp_path):
     with tf.Graph().as_default() as graph:
         theirs, ours = writing(tmp_path / "theirs"), writing(tmp_path / "ours/run")
@@ -82,6 +84,26 @@ def test_event_files_go_both_ways(tmp_path):
     written = timeless(tf1.train.summary_iterator(str(our_file)))
     assert len(written) == 9
     assert written == timeless(read_events(their_file))
+
+
+def test_bad_summaries_are_not_written(tmp_path):
+    def build():
+        create, scalar, *_, close = writing(tmp_path)
+        at = {"writer": create.inputs[0], "step": 1}
+        return [
+            *(scalar, create),
+            ops.WriteHistogramSummary(**at, tag="h", values=[np.nan]),
+            ops.WriteImageSummary(**at, tag="i", tensor=floats(1, 3, 4, 2), bad_color=[1, 2, 3]),
+            ops.WriteImageSummary(**at, tag="i", tensor=FLAWED, bad_color=[1]),
+            ops.WriteAudioSummary(**at, tag="s", tensor=floats(1, 5), sample_rate=0.0),
+            ops.WriteRawProtoSummary(**at, tensor=b"\xff"),
+            ops.WriteGraphSummary(**at, tensor=b"\xff"),
+            ops.ImportEvent(writer=at["writer"], event=b"\xff"),
+            *(close, scalar),
+        ]
+
+    agree(build)
+    assert {len(list(read_events(path))) for path in tmp_path.iterdir()} == {1}
 
 
 def test_events_wait_for_a_full_queue_or_the_end_of_the_session(tmp_path):

@@ -1,6 +1,7 @@
-"""Handles that stand for nothing, and the ops that end the life of the anonymous ones."""
+"""Handles that stand for nothing, and the ops that end the life of caches and seed generators."""
 
-from jaxops.kernels import Resource, Variant, kernel
+from jaxops.errors import NotFoundError
+from jaxops.kernels import Resource, Variant, kernel, require
 from jaxops.kernels.data.dataset import DATA
 
 
@@ -15,6 +16,13 @@ class Dummy(Resource):
 kernel("DummySeedGenerator", "DummyMemoryCache", "DummyIterationCounter", host=DATA)(lambda: Dummy())
 
 
-@kernel("DeleteIterator", "DeleteMemoryCache", "DeleteSeedGenerator", "DeleteRandomSeedGenerator", host=DATA)
-def delete(handle: Resource, deleter: Variant) -> None:
+# TensorFlow's kernels of these ops fail on the handles that they were made for. Old graphs need them to pass.
+@kernel("DeleteMemoryCache", host=DATA)
+def delete_cache(handle: Resource, deleter: Variant) -> None:
+    handle.close()
+
+
+@kernel("DeleteSeedGenerator", "DeleteRandomSeedGenerator", host=DATA)
+def delete_seeds(handle: Resource, deleter: Variant) -> None:
+    require(type(handle) is not Dummy, "a dummy handle has no seed generator to delete", NotFoundError)
     handle.close()

@@ -8,7 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.errors import FailedPreconditionError, InvalidArgumentError, OpError, OutOfRangeError
+from jaxops.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    OpError,
+    OutOfRangeError,
+)
 from jaxops.kernels import Array, Resource, Store, Variant, kernel, require
 from jaxops.kernels.control.containers import Optional
 from jaxops.kernels.data import positions
@@ -38,8 +44,11 @@ def _started(source: Dataset) -> Cursor:
 
 
 class Iterator(Resource):
-    def __init__(self, types: Types, shapes: Shapes) -> None:
+    """One that is `counted` lives while a handle refers to it, and deleting it does nothing."""
+
+    def __init__(self, types: Types, shapes: Shapes, counted: bool = False) -> None:
         self.types, self.shapes, self.lock = types, shapes, threading.RLock()
+        self._counted, self._deleted = counted, False
         self._running: tuple[Dataset, Cursor] | None = None
 
     @property
@@ -53,11 +62,16 @@ class Iterator(Resource):
         )
         require(fits, f"the iterator gives the shapes {self.shapes}, not {shapes}")
 
+    def _require_alive(self) -> None:
+        require(not self._deleted, "the iterator has been deleted", NotFoundError)
+
     def begin(self, source: Dataset) -> None:
+        self._require_alive()
         self.require_structure(source.types, source.shapes)
         self._running = source, _started(source)
 
     def running(self) -> tuple[Dataset, Cursor]:
+        self._require_alive()
         running = self._running
         require(running, "the iterator is not initialised; run its initialiser", FailedPreconditionError)
         return running  # type: ignore[return-value]
@@ -70,6 +84,12 @@ class Iterator(Resource):
         with self.lock:
             source, _ = self.running()
             self._running = source, positions.decoded(source, data, store)
+
+    def delete(self) -> None:
+        if not self._counted:
+            self._require_alive()
+            self._deleted = True
+            self.close()
 
     def close(self) -> None:
         self._running = None
@@ -89,14 +109,24 @@ def iterator(
     return _shared(store, shared_key(node, container, shared_name), lambda: Iterator(*structure), *structure)
 
 
-@kernel("AnonymousIterator", "AnonymousIteratorV3", host=DATA)
+@kernel("AnonymousIterator", host=DATA)
 def anonymous(*, output_types: Types, output_shapes: Shapes) -> Iterator:
     return Iterator(output_types, output_shapes)
 
 
 @kernel("AnonymousIteratorV2", host=DATA)
 def anonymous_v2(*, output_types: Types, output_shapes: Shapes) -> tuple[Iterator, Deleter]:
-    return Iterator(output_types, output_shapes), Deleter()
+    return Iterator(output_types, output_shapes, counted=True), Deleter()
+
+
+@kernel("AnonymousIteratorV3", host=DATA)
+def anonymous_v3(*, output_types: Types, output_shapes: Shapes) -> Iterator:
+    return Iterator(output_types, output_shapes, counted=True)
+
+
+@kernel("DeleteIterator", host=DATA)
+def delete(handle: Iterator, deleter: Variant) -> None:
+    handle.delete()
 
 
 @kernel("OneShotIterator", host=DATA)
@@ -187,8 +217,8 @@ def deserialize(resource_handle: Iterator, serialized: Array, *, store: Store) -
 class Dealer(Iterator):
     """Deals a dataset's elements to several devices in turn."""
 
-    def __init__(self, devices: int, types: Types, shapes: Shapes) -> None:
-        super().__init__(types, shapes)
+    def __init__(self, devices: int, types: Types, shapes: Shapes, counted: bool = False) -> None:
+        super().__init__(types, shapes, counted)
         self.hands = [collections.deque[Element | OpError | None]() for _ in range(devices)]
         self.incarnation, self._turn = 0, 0
 
@@ -232,14 +262,14 @@ def dealer(
 
 @kernel("AnonymousMultiDeviceIteratorV3", host=DATA)
 def anonymous_dealer(*, devices: tuple[str, ...], output_types: Types, output_shapes: Shapes) -> Dealer:
-    return Dealer(len(devices), output_types, output_shapes)
+    return Dealer(len(devices), output_types, output_shapes, counted=True)
 
 
 @kernel("AnonymousMultiDeviceIterator", host=DATA)
 def deletable_dealer(
     *, devices: tuple[str, ...], output_types: Types, output_shapes: Shapes
 ) -> tuple[Dealer, Deleter]:
-    return Dealer(len(devices), output_types, output_shapes), Deleter()
+    return Dealer(len(devices), output_types, output_shapes, counted=True), Deleter()
 
 
 @kernel("MultiDeviceIteratorInit", host=DATA)
@@ -265,7 +295,7 @@ def deal(
 
 @kernel("DeleteMultiDeviceIterator", host=DATA)
 def delete_dealer(multi_device_iterator: Dealer, iterators: list[Resource], deleter: Variant) -> None:
-    multi_device_iterator.close()
+    multi_device_iterator.delete()
 
 
 # The options only allow more effort to be spent.

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.errors import InternalError
 from jaxops.kernels import Array, Resource, Store, kernel, require
 from jaxops.kernels.queues.blocking import kept
 from jaxops.kernels.strings.elements import one
@@ -51,7 +52,9 @@ def get_handle_v2(value: Array, *, node: str, store: Store) -> TensorHandle:
 @kernel("GetSessionTensor", host=KEEPS)
 def get_tensor(handle: Array, *, dtype: np.dtype, store: Store) -> Array:
     tensor = _held(store).tensors[_known(handle, store)]
-    require(tensor.dtype == dtype, f"the tensor is {tensor.dtype}, not {dtype}")
+    require(
+        tensor.dtype == dtype, f"the tensor is {tensor.dtype}, not {dtype}", InternalError
+    )  # as in TensorFlow
     return tensor
 
 

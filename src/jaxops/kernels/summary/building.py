@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from jaxops.errors import InvalidArgumentError
+from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels import Array, kernel, require
 from jaxops.kernels.array.arguments import require_rank, require_same_shape
 from jaxops.kernels.codecs import png
@@ -21,11 +21,11 @@ from jaxops.schema.messages import Message
 SUMMARY = "it makes a summary"
 
 
-def parsed(kind: Any, data: bytes) -> Message:
+def parsed(kind: Any, data: bytes, error: type[OpError] = InvalidArgumentError) -> Message:
     try:
         return kind.FromString(data)
     except DecodeError:
-        raise InvalidArgumentError(f"{data[:40]!r} is not the start of a {kind.__name__} message") from None
+        raise error(f"{data[:40]!r} is not the start of a {kind.__name__} message") from None
 
 
 def _tag(tag: bytes) -> str:
@@ -146,9 +146,9 @@ def tensor_summary(tensor: Array, *, T: DType, node: str) -> bytes:
     ).SerializeToString()
 
 
-def merged(serialized: list[bytes]) -> Message:
+def merged(serialized: list[bytes], error: type[OpError] = InvalidArgumentError) -> Message:
     return messages.Summary(
-        value=[value for data in serialized for value in parsed(messages.Summary, data).value]
+        value=[value for data in serialized for value in parsed(messages.Summary, data, error).value]
     )
 
 

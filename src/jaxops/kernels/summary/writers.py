@@ -6,7 +6,7 @@ import time
 import weakref
 from typing import Any
 
-from jaxops.errors import NotFoundError, OpError
+from jaxops.errors import DataLossError, NotFoundError, OpError
 from jaxops.formats.events import EventWriter
 from jaxops.kernels import Array, Resource, Store, kernel
 from jaxops.kernels.checkpoint.save_restore import WRITES
@@ -83,7 +83,7 @@ def close(writer: SummaryWriter) -> None:
 
 @kernel("ImportEvent", host=WRITES)
 def import_event(writer: SummaryWriter, event: Array) -> None:
-    writer.file.write(building.parsed(messages.Event, one(event, "event")))
+    writer.file.write(building.parsed(messages.Event, one(event, "event"), DataLossError))
 
 
 @kernel("WriteSummary", host=WRITES)
@@ -123,10 +123,10 @@ def write_audio(
 
 @kernel("WriteRawProtoSummary", host=WRITES)
 def write_raw(writer: SummaryWriter, step: Array, tensor: Array) -> None:
-    writer.write(step, summary=building.merged(tensor.ravel().tolist()))
+    writer.write(step, summary=building.merged(tensor.ravel().tolist(), DataLossError))
 
 
 @kernel("WriteGraphSummary", host=WRITES)
 def write_graph(writer: SummaryWriter, step: Array, tensor: Array) -> None:
-    building.parsed(messages.GraphDef, one(tensor, "tensor"))
+    building.parsed(messages.GraphDef, one(tensor, "tensor"), DataLossError)
     writer.write(step, graph_def=tensor.item())
