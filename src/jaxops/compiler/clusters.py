@@ -12,6 +12,7 @@ from jaxops.errors import InvalidArgumentError
 from jaxops.schema import dtypes
 
 _INPUT, _OUTPUT = "TPUReplicatedInput", "TPUReplicatedOutput"
+_ENTRIES = (_INPUT, "TPUPartitionedInput", "TPUPartitionedInputV2")
 
 
 def drop_ordinals(nodes: list[Node]) -> None:
@@ -72,6 +73,10 @@ def _extract(
     finish: Callable[[Program], Program],
 ) -> None:
     outside = [node for node in nodes if node not in members]
+    _free_entries(members)
+    for node in members:
+        if node.op == "XlaSetDynamicDimensionSize" and not node.problem:
+            _unpad_outside(node, count)
     args: dict[Ref, Node] = {}
     waits: dict[Node, None] = {}
     for node in members:
@@ -100,6 +105,36 @@ def _extract(
     for node in outside:
         node.control = [region if other in members else other for other in node.control]
     program.effects = [*dict.fromkeys(region if node in members else node for node in program.effects)]
+
+
+def _free_entries(members: dict[Node, None]) -> None:
+    """A variable's handle enters where it is first used, and so waits for members. Its users wait instead."""
+
+    def entries_of(node: Node) -> list[Node]:
+        return [other for other, _ in node.inputs if other.op in _ENTRIES and other not in members]
+
+    entries = {node: ir.ancestors(entries_of(node), entries_of, cyclic=True) for node in members}
+    for node, found in entries.items():
+        node.control = [
+            *node.control,
+            *(other for entry in found for other in entry.control if other in members),
+        ]
+    for entry in {entry for found in entries.values() for entry in found}:
+        entry.control = [other for other in entry.control if other not in members]
+
+
+def _unpad_outside(node: Node, count: int) -> None:
+    """Inputs of open shape arrive padded, with their true sizes. Those are known only outside."""
+    padded, axis, size = map(ir.source, node.inputs)
+    if padded[0].op != _INPUT or size[0].op != _INPUT or axis[0].op != "Const":
+        return
+    cuts = []
+    for value, own in zip(_per_replica(padded, count), _per_replica(size, count)):
+        # It waits for the value so as to be in its frame, if a loop is around them.
+        constant = ir.make("Const", axis[0].name, [], [value[0]], **axis[0].attrs)
+        cuts.append((ir.make(node.op, node.name, [value, (constant, 0), own], **node.attrs), 0))
+    unpadded = ir.duplicate(padded[0], cuts, [*padded[0].control])
+    node.become(ir.identity(node.name, (unpadded, 0), node.control))
 
 
 def _inside(ref: Ref, args: dict[Ref, Node]) -> Ref:

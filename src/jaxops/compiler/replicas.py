@@ -10,10 +10,11 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jaxops.compiler import ir
-from jaxops.compiler.ir import Node
+from jaxops.compiler.effects import order_effects
+from jaxops.compiler.ir import Node, Program
 from jaxops.compiler.partition import owned_cells
 from jaxops.compiler.regions import Run
-from jaxops.kernels import require
+from jaxops.compiler.unrolling import unrolled
 from jaxops.kernels.context import Context
 from jaxops.kernels.tpu import replicas
 from jaxops.kernels.values import Cell, next_serial, to_device
@@ -42,10 +43,19 @@ def _content(value: Any) -> Any:
 
 
 def _stacked(values: list[Any]) -> Any:
-    arrays = [to_device(_content(value)) for value in values]
-    shapes = [list(array.shape) for array in arrays]
-    require(shapes == shapes[:1] * len(shapes), f"the replicas' inputs must have one shape, not {shapes}")
-    return jnp.stack(arrays)
+    return jnp.stack([to_device(_content(value)) for value in values])
+
+
+def _one_by_one(node: Node) -> Program:
+    """The body once per replica, for inputs that differ in shape, as the parts of a last batch do."""
+    if "unrolled" not in node.attrs:
+        (body,), count = node.bodies, node.attrs["num_replicas"]
+        program = unrolled(
+            body, [node.inputs[at : at + count] for at in range(0, len(node.inputs), count)], count
+        )
+        order_effects(program)
+        node.attrs = {**node.attrs, "unrolled": program}
+    return node.attrs["unrolled"]
 
 
 def run_replicas(node: Node, inputs: list[Any], context: Context, run: Run) -> list[Any]:
@@ -53,6 +63,8 @@ def run_replicas(node: Node, inputs: list[Any], context: Context, run: Run) -> l
     (body,), count = node.bodies, node.attrs["num_replicas"]
     given = [inputs[at : at + count] for at in range(0, len(inputs), count)]
     own = {i: values for i, values in enumerate(given) if any(value is not values[0] for value in values)}
+    if any(len({np.shape(_content(value)) for value in values}) > 1 for values in own.values()):
+        return run(_one_by_one(node), inputs)
     shared = {i: _content(values[0]) for i, values in enumerate(given) if i not in own}
     specs = owned_cells(body.nodes).values()
     roles = {context.cells.get(spec.name) or context.store.cell(spec): spec.role for spec in specs}

@@ -35,6 +35,7 @@ test_rows = table(
     row("RelayoutGrad", input=X, forward_input=-X).like(lambda x, _: x),
     row("CopyToMesh", input=X, mesh="|x=2|").like(tf.identity),
     row("CopyToMeshGrad", input=X, forward_input=-X).like(lambda x, _: x),
+    row("XlaSetDynamicDimensionSize", input=X, dim_index=1, size=2).like(lambda x, *_: x[:, :2]).grad(),
     row("KthOrderStatistic", input=X, k=2).like(lambda x: tf.sort(x)[:, -2]),
     row("MakeUnique", input=X).like(tf.identity),
     row("TopKWithUnique", input=X, k=2).like(lambda x: tf.math.top_k(x, 2)),
@@ -79,6 +80,14 @@ def test_set_up_ops_report_jaxs_devices():
         raw_ops.DTensorSetGlobalTPUArray(topology=b"")
     assert raw_ops.TPUOrdinalSelector().tolist() == [0]
     assert raw_ops.SyncDevice() is None and raw_ops.TPUCompilationResult() == b""
+
+
+@pytest.mark.parametrize(
+    ("axis", "size", "message"), [(2, 1, "dim_index = 2"), (0, 4, "size = 4"), (0, -1, "size = -1")]
+)
+def test_a_dynamic_size_must_lie_within_the_padding(axis, size, message):
+    with pytest.raises(jaxops.errors.InvalidArgumentError, match=message):
+        raw_ops.XlaSetDynamicDimensionSize(input=X, dim_index=axis, size=size)
 
 
 def test_feeds_check_what_they_hold_and_a_shutdown_empties_them():

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxops.errors import FailedPreconditionError
-from jaxops.kernels import Array, Store, kernel, refuse, require
+from jaxops.kernels import Array, NumPyLike, Static, Store, kernel, refuse, require
 from jaxops.kernels.checkpoint.save_restore import READS, restore_v2
 from jaxops.kernels.tpu.feeds import FEEDS
 from jaxops.schema import messages
@@ -110,6 +110,15 @@ def replicated_input(inputs: list[Any]) -> Any:
 @kernel("TPUReplicatedOutput", light=True)
 def replicated_output(input: Any, *, num_replicas: int) -> list[Any]:
     return [input] * num_replicas
+
+
+@kernel("XlaSetDynamicDimensionSize")
+def set_dimension_size(input: Array, dim_index: Static, size: Static, *, xp: NumPyLike) -> Array:
+    """XLA keeps the padding beyond `size` and hides it from every later op. Here it is cut off."""
+    require(dim_index.ndim == size.ndim == 0, "dim_index and size must be scalars")
+    require(0 <= dim_index < input.ndim, f"dim_index = {dim_index} is not in [0, {input.ndim})")
+    require(0 <= size <= input.shape[dim_index], f"size = {size} is not in [0, {input.shape[dim_index]}]")
+    return input[(slice(None),) * int(dim_index) + (slice(int(size)),)]
 
 
 @kernel("DTensorRestoreV2", host=READS, ignores=["input_layouts"])
