@@ -22,6 +22,7 @@ from jaxops.compiler.parts import Part, swap_parts
 from jaxops.compiler.prune import prune
 from jaxops.compiler.read import Reader
 from jaxops.compiler.rewrites import rewrite
+from jaxops.compiler.slice_sums import join_slice_gradients
 from jaxops.compiler.switches import rewrite_switches
 from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.store import Store
@@ -53,7 +54,8 @@ def lower(
 ) -> Program:
     """The program may hold nodes that cannot run; `validate.raise_problems` reports them.
 
-    pure: it will be traced whole, and perhaps differentiated. pad: give Unique and Where static shapes.
+    pure: it will be traced whole, and perhaps differentiated.
+    pad: give Unique and Where static shapes, and make the other rewrites that put JAX code in a node's place.
     swaps: what to do with the parts that a name scope or a function makes.
     """
     with without_gc():
@@ -72,6 +74,7 @@ def lower(
             prune(program)
         if pad:
             pad_dynamic_shapes(program, after_host_ops=pure)
+            join_slice_gradients(program)
         if (precision or store.precision) == "bfloat16":
             use_bfloat16(program)
         if graph._has_gradients:
