@@ -12,11 +12,11 @@ import numpy as np
 from jaxops.compiler import ir
 from jaxops.compiler.analysis import large_constants
 from jaxops.compiler.evaluate import evaluate, run_nodes
+from jaxops.compiler.gating import Gate
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.packing import CellKind, Layout, Opaque, Packer, unpack
 from jaxops.compiler.partition import Part, owned_cells, written_cells
 from jaxops.errors import OpError
-from jaxops.kernels.array.rows import undone_unless
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context, NeedsHost
 from jaxops.kernels.store import Store
@@ -56,6 +56,7 @@ class _Made:
         self.contents: list[tuple[int, Layout]] = []  # of the cells that changed or are new, by heap position
         self.created: list[Any] = []
         self.replaced: list[int] = []  # the donated cells whose old value comes back apart from the new one
+        self.ungated: list[int] = []  # the cells that changed and were not donated
 
 
 @functools.cache
@@ -113,24 +114,32 @@ class DeviceStage:
         return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
     def run(self, inputs: list[Any]) -> list[Any]:
-        with self.store.lock, jax.enable_x64(True) if self._wide else _AS_IT_IS:
-            heap: list[Any] = list(self._cells)
-            given, donated, kept = self._pack(inputs, heap)
-            made, arrays, olds, code = self._jitted(given, donated, kept, self._constant_arrays)
-            heap += [item.create() if isinstance(item, CellKind) else item for item in made.created]
-            remaining = iter(arrays)
-            contents = {position: unpack(layout, remaining, heap) for position, layout in made.contents}
-            failed = code is not None and int(code)
-            if failed:
-                contents = {position: contents[position] for position in given.donated}
-                contents |= zip(made.replaced, olds)
-            for position, content in contents.items():
-                heap[position].content = content
-        if failed:
-            raise CheckFailed
-        if arrays:
-            arrays[-1].block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
-        return [unpack(layout, remaining, heap) for layout in made.outputs]
+        with self.store.lock:
+            outputs, last, code, undo = self._start(inputs)
+            if code is not None and np.asarray(code):
+                for cell, content in undo:
+                    cell.content = content
+                raise CheckFailed
+        if code is None and last is not None:
+            last.block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
+        return outputs
+
+    def _start(self, inputs: list[Any]) -> tuple[list[Any], Any, Any, list[tuple[Cell, Any]]]:
+        """Dispatch the program, and store its results while it runs.
+
+        Gives the outputs, an array to wait for, the error code, and what the cells must hold if that is set.
+        """
+        heap: list[Any] = list(self._cells)
+        with jax.enable_x64(True) if self._wide else _AS_IT_IS:
+            made, arrays, olds, code = self._jitted(*self._pack(inputs, heap), self._constant_arrays)
+        heap += [item.create() if isinstance(item, CellKind) else item for item in made.created]
+        undo = [(heap[position], heap[position].content) for position in made.ungated]
+        undo += [(heap[position], old) for position, old in zip(made.replaced, olds)]
+        remaining = iter(arrays)
+        for position, layout in made.contents:
+            heap[position].content = unpack(layout, remaining, heap)
+        outputs = [unpack(layout, remaining, heap) for layout in made.outputs]
+        return outputs, arrays[-1] if arrays else None, code, undo
 
     def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
         written, read = [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
@@ -168,13 +177,14 @@ class DeviceStage:
         for position, layout in enumerate(given.contents):
             heap[position].content = olds[position] if position in olds else unpack(layout, remaining, heap)
         code, journal = Cell("error code", content=np.zeros((), np.int32)), dict[Cell, Any]()
+        gate = Gate(code, journal, {heap[position]: old for position, old in olds.items()})
         context = Context(
             self.store,
             {cell.name: cell for cell in heap[: len(self._cells)]},
             tracing=True,
             code=code,
             journal=journal,
-            row_writes={},
+            row_writes=gate.row_writes,
             constants={node.name: array for node, array in zip(self._constants, constants)},
         )
         with context.active(), matmul_precision(self.store.precision):
@@ -187,6 +197,9 @@ class DeviceStage:
                         raise
                     node.untraceable = error.message
                     raise Untraceable(node) from error
+                if node.writes and node.call:
+                    gate.after_write(values[ref] for ref in node.inputs)
+            gate.finish()
 
         made, packer, outputs, arrays = _Made(), Packer(heap, keep_known=True), list[Any](), list[Any]()
         made.outputs = [packer.pack(values[ref], outputs) for ref in self.part.outputs]
@@ -198,10 +211,10 @@ class DeviceStage:
                 made.created.append(CellKind.of(item) if isinstance(item, Cell) else item)
             if isinstance(item, Cell) and (is_new or item in journal or position in olds):
                 content, old = to_device(item.content), olds.get(position)
-                if old is not None and getattr(content, "shape", None) != old.shape:
+                if old is None:
+                    made.ungated.append(position)
+                elif getattr(content, "shape", None) != old.shape:
                     made.replaced.append(position)
-                elif old is not None and code in journal and item in journal:
-                    content = undone_unless(code.value == 0, content, old, context.row_writes or {})
                 content = self._put(item.name, content) if is_traced(content) else content
                 made.contents.append((position, packer.pack(content, arrays)))
         return (
