@@ -39,7 +39,7 @@ def _standing(results: dict[str, Result]) -> list[Any]:
 
 
 def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
-    if not (folder / name / "weights.npz").exists():
+    if not (folder / name / "expected.npz").exists():
         (folder / name).mkdir(parents=True, exist_ok=True)
         code = (
             "import sys, pathlib, benchmarks.workloads as w; w.export(sys.argv[1], pathlib.Path(sys.argv[2]))"
@@ -47,7 +47,14 @@ def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
         subprocess.run([sys.executable, "-c", code, name, folder / name], check=True, capture_output=True)
     case = {"workload": name, "folder": str(folder / name), "path": "model", "checkpoint": None, "tags": None}
     inputs = ["x", "labels"] if WORKLOADS[name].trains else ["x"]
-    return race(case | {"signature": "serving_default", "inputs": inputs, "outputs": ["y"]}, names)
+    ends = {"signature": "serving_default", "inputs": inputs, "outputs": ["y"]}
+    return race(case | ends, names, str(folder / name / "expected.npz"))
+
+
+def _workloads(args: argparse.Namespace, names: list[str]) -> dict[str, dict[str, Result]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        chosen = [name for name in WORKLOADS if name in (args.only or [name])]
+        return {name: _workload(name, args.keep or Path(scratch), names) for name in chosen}
 
 
 def workloads(args: argparse.Namespace) -> None:
@@ -55,10 +62,7 @@ def workloads(args: argparse.Namespace) -> None:
         "graph",
         *(n for n in [*PEERS[1:], *OURS, "by hand"] if not args.contenders or n in args.contenders),
     ]
-    with tempfile.TemporaryDirectory() as scratch:
-        found = {
-            n: _workload(n, args.keep or Path(scratch), names) for n in WORKLOADS if n in (args.only or [n])
-        }
+    found = _workloads(args, names)
     rows = [
         [name, 1e3 * each["graph"].steady, *_ratios(each, names[1:], "steady")]
         for name, each in found.items()
@@ -70,6 +74,16 @@ def workloads(args: argparse.Namespace) -> None:
     table(["", *head, "First result", "Peak memory"], ([name, *_standing(r)] for name, r in found.items()))
     if args.plot:
         _plot(rows, names[1:], args.plot)
+
+
+def accelerator(args: argparse.Namespace) -> None:
+    """The contenders that JAX runs. It needs no TensorFlow if `--keep` holds the exported workloads."""
+    names, rows = [*OURS, "by hand"], []
+    for workload, found in _workloads(args, names).items():
+        times = [1e3 * found[name].steady if name in found else "-" for name in names]
+        ratios = [found[n].over(found["by hand"]) if {n, "by hand"} <= set(found) else "-" for n in OURS]
+        rows.append([workload, *times, *ratios])
+    table(["", *(f"{name} (ms)" for name in names), *(f"{name} over by hand" for name in OURS)], rows)
 
 
 def _plot(rows: list[list[Any]], names: list[str], path: Path) -> None:
@@ -111,16 +125,16 @@ def core(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (core, workloads, models)}
+    suites = {suite.__name__: suite for suite in (core, workloads, models, accelerator)}
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(suites)}; by default all")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(suites))
     parser.add_argument("--models", type=Path, help="a folder of models, each with case.json and inputs.npz")
     parser.add_argument("--only", nargs="+", help="these workloads or models")
     parser.add_argument("--contenders", nargs="+", help="these, besides graph mode")
     parser.add_argument("--keep", type=Path, help="keep the exported workloads here, and reuse them")
     parser.add_argument("--plot", type=Path, help="draw the workloads' times in this file")
     args = parser.parse_args()
-    chosen = args.suites or [name for name in suites if name != "models" or args.models]
+    chosen = args.suites or ["core", "workloads", *(["models"] if args.models else [])]
     if not set(chosen) <= set(suites) or ("models" in chosen and not args.models):
         parser.error(f"the suites are {', '.join(suites)}, and models needs --models")
     for name in chosen:

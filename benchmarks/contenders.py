@@ -18,11 +18,20 @@ Case = dict[str, Any]  # folder, path, checkpoint, tags, signature, inputs, outp
 Call = Callable[[], list[Any]]
 
 
+def _placed(array: np.ndarray) -> np.ndarray:
+    """XLA uses an array in place if it lies on a 64-byte boundary. No contender may have that luck."""
+    room = np.empty(array.nbytes + 64, np.uint8)
+    start = (16 - room.ctypes.data) % 64
+    placed = room[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    placed[...] = array
+    return placed
+
+
 def _arrays(case: Case) -> dict[str, np.ndarray]:
     with np.load(Path(case["folder"], "inputs.npz")) as file:
         keys = case["inputs"] if set(case["inputs"]) == set(file) else sorted(file, key=lambda k: (len(k), k))
         return {
-            name: x.astype(object) if (x := file[key]).dtype.kind == "S" else x
+            name: x.astype(object) if (x := file[key]).dtype.kind == "S" else _placed(x)
             for name, key in zip(case["inputs"], keys)
         }
 

@@ -49,14 +49,15 @@ def _agree(path: str, reference: str) -> bool:
         )
 
 
-def race(case: Case, names: Sequence[str]) -> dict[str, Result]:
-    """The results of those that run and agree with the first that does."""
+def race(case: Case, names: Sequence[str], expected: str | None = None) -> dict[str, Result]:
+    """The results of those that run and agree with the outputs in `expected`, or with the first that runs."""
     results, processes = dict[str, Result](), {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         for name in names:
             settings = {
                 "TF_CPP_MIN_LOG_LEVEL": "3",
                 "TF_ENABLE_ONEDNN_OPTS": str(int("no oneDNN" not in name)),
+                "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share a GPU
             }
             command = [
                 sys.executable,
@@ -77,7 +78,7 @@ def race(case: Case, names: Sequence[str]) -> dict[str, Result]:
             )
             memory = running.enter_context(process).stdout.readline()  # type: ignore[union-attr]
             first = time.perf_counter() - start
-            if memory and _agree(command[-1], f"{folder}/{next(iter(results), name)}.npz"):
+            if memory and _agree(command[-1], expected or f"{folder}/{next(iter(results), name)}.npz"):
                 results[name], processes[name] = Result(first, int(memory)), process
             elif memory:
                 print(f"{name} gives other outputs on {case['folder']}", file=sys.stderr)

@@ -89,7 +89,7 @@ def inputs_for(workload: Workload, model: Any) -> dict[str, np.ndarray]:
 
 
 def export(name: str, folder: Path) -> None:
-    """Write `model`, a SavedModel whose signature gives `y`, with `inputs.npz` and `weights.npz`."""
+    """Write `model`, a SavedModel whose signature gives `y`, `inputs.npz`, `weights.npz` and `expected.npz`."""
     import keras
     import tensorflow as tf
 
@@ -111,6 +111,8 @@ def export(name: str, folder: Path) -> None:
         return {"y": loss}
 
     specs = [tf.TensorSpec(value.shape, value.dtype, key) for key, value in inputs.items()]
-    tf.saved_model.save(module, str(folder / "model"), tf.function(call).get_concrete_function(*specs))
+    function = tf.function(call).get_concrete_function(*specs)
+    tf.saved_model.save(module, str(folder / "model"), function)
     np.savez(folder / "inputs.npz", **inputs)
     np.savez(folder / "weights.npz", *model.get_weights())
+    np.savez(folder / "expected.npz", function(*map(tf.constant, inputs.values()))["y"])
