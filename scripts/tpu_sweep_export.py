@@ -7,10 +7,12 @@ tpu.tsv has yet. tpu_sweep_compile.py is the second half.
 """
 
 import collections
+import functools
 import itertools
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -36,7 +38,10 @@ CANDIDATES = 12
 
 
 def family(op):
-    module = getattr(registry.find(op).function, "__module__", "")
+    function = registry.find(op).function
+    while isinstance(function, functools.partial):
+        function = function.func
+    module = getattr(function, "__module__", "")
     return module.split(".")[2] if module.startswith("jaxops.kernels.") else None
 
 
@@ -48,8 +53,12 @@ def is_for_device(kernel):
 
 def are_alike(op, other):
     """Whether a call of one is a call of the other, as for Add and AddV2."""
-    a, b = ((len(spec.inputs), len(spec.outputs), {*spec.attrs}) for spec in map(opdefs.get, (op, other)))
-    return a == b
+    return form_of(opdefs.get(op)) == form_of(opdefs.get(other))
+
+
+def form_of(spec):
+    lists = [[port.is_list for port in ports] for ports in (spec.inputs, spec.outputs)]
+    return lists, {name: attr.type for name, attr in spec.attrs.items()}
 
 
 def example_of(row):
@@ -184,6 +193,9 @@ def write(folder, op, examples):
 
 
 def main(folder, *ops):
+    # JAX is imported before the tests' conftest.py can ask for these.
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 8)
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     done = {path.name.split(".")[0] for path in folder.iterdir()}
@@ -199,8 +211,9 @@ def main(folder, *ops):
     pytest.main([*options, str(ROOT / "tests/kernels"), str(ROOT / "tests/compiler")], plugins=[plugin])
     warnings.simplefilter("ignore")
     found = {op: list(examples) for op, examples in sorted(plugin.found.items()) if examples}
-    for op, examples in found.items():
-        write(folder, op, examples)
+    with mock.patch("jax.local_device_count", return_value=1):  # the programs are compiled for one chip
+        for op, examples in found.items():
+            write(folder, op, examples)
     print(f"{len(found)} ops lowered. No test has an example of:", *sorted(wanted - found.keys()))
 
 
