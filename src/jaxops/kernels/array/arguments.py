@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxops import limits
-from jaxops.kernels import Array, NumPyLike, require
-from jaxops.kernels.values import PADDING_INDEX
+from jaxops.kernels import Array, NumPyLike, namespace, require
+from jaxops.kernels.values import PADDING_INDEX, device_dtype, is_traced
 from jaxops.schema import tensors
+
+_FAR = 2**31 - 1
 
 
 def scalar(value: np.ndarray, name: str) -> int:
@@ -49,9 +51,32 @@ def zeros(shape: Sequence[int], dtype: Any, xp: NumPyLike) -> Array:
     return tensors.zeros(tuple(shape), np.dtype(dtype)) if xp is np else xp.zeros(shape, dtype)
 
 
-def as_index(indices: Array) -> Array:
-    """Indices in a type that can be compared with any dimension."""
-    return indices.astype(np.int32) if indices.dtype.itemsize < 4 else indices
+def index_dtype(size: int) -> np.dtype:
+    """The type for arithmetic on places up to `size`. A TPU emulates 64 bits, so they are the last resort."""
+    return np.dtype(np.int32) if size < _FAR else device_dtype(np.int64)
+
+
+def places(size: int, xp: NumPyLike) -> Array:
+    """`arange(size)`, which has 32 bits on the device even with x64 on."""
+    return xp.arange(size, dtype=None if xp is np else index_dtype(size))
+
+
+def saturated(indices: Array, size: int) -> Array:
+    """Indices into `size` places in 32 bits, where those suffice. One that is too far stays outside."""
+    if indices.dtype != np.int64 or size >= _FAR:
+        return indices
+    xp, narrow = namespace(indices), indices.astype(np.int32)
+    return xp.where(narrow == indices, narrow, xp.where(indices < 0, np.int32(-_FAR), np.int32(_FAR)))
+
+
+def as_index(indices: Array, size: int | None = None) -> Array:
+    """Indices in a type that can be compared with any dimension, or with those up to `size`.
+
+    Concrete indices keep their values, which an error shows.
+    """
+    if indices.dtype.itemsize < 4:
+        return indices.astype(np.int32)
+    return saturated(indices, size) if size is not None and is_traced(indices) else indices
 
 
 def is_padding(indices: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape, scalar, zeros
+from jaxops.kernels.array.arguments import places, require_rank, require_same_shape, saturated, scalar, zeros
 from jaxops.kernels.array.guards import without_gradient
 from jaxops.kernels.array.padding import padded
 
@@ -42,8 +42,8 @@ class Band(NamedTuple):
         shape = (*matrices.shape[:-2], *self.stored_shape)
         if not matrices.size:
             return xp.broadcast_to(padding, shape)
-        diagonal = xp.arange(self.high, self.low - 1, -1)[:, None]
-        along = xp.arange(self.length) - self.lead(diagonal, xp)
+        diagonal = self.high - places(self.high - self.low + 1, xp)[:, None]
+        along = places(self.length, xp) - self.lead(diagonal, xp)
         row, column = along - xp.minimum(diagonal, 0), along + xp.maximum(diagonal, 0)
         stored = matrices[..., row.clip(0, self.rows - 1), column.clip(0, self.columns - 1)]
         if self.low != self.high:
@@ -56,7 +56,7 @@ class Band(NamedTuple):
         limits.check_tensor_size(shape, stored.dtype.itemsize)
         if not stored.size:
             return xp.broadcast_to(rest, shape)
-        row, column = xp.arange(self.rows)[:, None], xp.arange(self.columns)
+        row, column = places(self.rows, xp)[:, None], places(self.columns, xp)
         diagonal = column - row
         if self.low == self.high:  # a broadcast does it, with no gather
             widths = [(0, 0)] * (stored.ndim - 1)
@@ -158,6 +158,7 @@ def matrix_band_part(input: Array, num_lower: Offset, num_upper: Offset, *, xp: 
     check(num_upper <= columns, "num_upper = {} is more than the {} columns", num_upper, columns)
     if not input.size:
         return input
-    diagonal = xp.arange(columns) - xp.arange(rows)[:, None]
+    num_lower, num_upper = saturated(num_lower, rows), saturated(num_upper, columns)
+    diagonal = places(columns, xp) - places(rows, xp)[:, None]
     kept = ((diagonal >= -num_lower) | (num_lower < 0)) & ((diagonal <= num_upper) | (num_upper < 0))
     return xp.where(kept, input, zeros((), input.dtype, np))

@@ -81,5 +81,6 @@ def one_hot(
     if not indices.size:
         return xp.broadcast_to(off_value, (*indices.shape[:axis], count, *indices.shape[axis:]))
     classes = xp.arange(count, dtype=np.int32)
-    hot = xp.expand_dims(as_index(indices), axis) == classes.reshape(count, *[1] * (indices.ndim - axis))
+    classes = classes.reshape(count, *[1] * (indices.ndim - axis))
+    hot = xp.expand_dims(as_index(indices, count), axis) == classes
     return xp.where(hot, without_gradient(on_value), without_gradient(off_value))

@@ -61,7 +61,8 @@ def _blanked(result: Array, inside: np.ndarray, trailing: int) -> Array:
 def take(params: Array, indices: Array, axis: int, batch_dims: int, xp: NumPyLike) -> Array:
     """GatherV2, given an axis and a number of batch dimensions that are in range."""
     require_same_shape(indices.shape[:batch_dims], params.shape[:batch_dims], "the batch of indices")
-    indices, size, trailing = as_index(indices), params.shape[axis], params.shape[axis + 1 :]
+    size, trailing = params.shape[axis], params.shape[axis + 1 :]
+    indices = as_index(indices, size)
     shape = (*params.shape[:axis], *indices.shape[batch_dims:], *trailing)
     limits.check_tensor_size(shape, params.dtype.itemsize)
     if 0 in shape:
@@ -98,7 +99,7 @@ def gather_v2(params: Array, indices: Array, axis: Static, *, batch_dims: int, x
 def gather_nd(params: Array, indices: Array, *, bad_indices_policy: str = "", xp: NumPyLike) -> Array:
     require_rank(params, "params", 1)
     require_rank(indices, "indices", 1)
-    indices, (*batch, depth) = as_index(indices), indices.shape
+    indices, (*batch, depth) = as_index(indices, max(params.shape)), indices.shape
     require(depth <= params.ndim, f"indices of length {depth} are too long for shape {list(params.shape)}")
     shape = (*batch, *params.shape[depth:])
     limits.check_tensor_size(shape, params.dtype.itemsize)

@@ -2,9 +2,10 @@
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, require
-from jaxops.kernels.array.arguments import as_index, axis_in, require_rank, require_same_shape, vector
+from jaxops.kernels.array.arguments import as_index, axis_in, places, require_rank, require_same_shape, vector
 from jaxops.kernels.values import is_traced
 
 
@@ -24,8 +25,9 @@ def conjugate_transpose(x: Array, perm: Static, *, xp: NumPyLike) -> Array:
 @kernel("InvertPermutation")
 def invert_permutation(x: Array, *, xp: NumPyLike) -> Array:
     require_rank(x, "the permutation", 1, 1)
-    inverse = xp.argsort(x)
-    check(x[inverse] == xp.arange(x.size), "it is not given a permutation of [0, {})", x.size)
+    x, order = as_index(x, x.size), places(x.size, xp)
+    ordered, inverse = (np.sort(x), np.argsort(x)) if xp is np else lax.sort((x, order), num_keys=1)
+    check(ordered == order, "it is not given a permutation of [0, {})", x.size)
     return inverse
 
 
@@ -56,12 +58,13 @@ def reverse_sequence(
     )
     require_same_shape(seq_lengths.shape, [input.shape[batch_dim]], "seq_lengths")
     size = input.shape[seq_dim]
+    seq_lengths = as_index(seq_lengths, size)
     fits = (seq_lengths >= 0) & (seq_lengths <= size)
     check(fits, "seq_lengths{at} = {} is not in [0, {}]", seq_lengths, size)
-    lengths, steps = seq_lengths.clip(0, size)[:, None], xp.arange(size)
+    lengths, steps = seq_lengths.clip(0, size)[:, None], places(size, xp)
     sources = xp.where(steps < lengths, lengths - 1 - steps, steps)
     sequences = xp.moveaxis(input, (batch_dim, seq_dim), (0, 1))
-    return xp.moveaxis(sequences[xp.arange(len(sources))[:, None], sources], (0, 1), (batch_dim, seq_dim))
+    return xp.moveaxis(sequences[places(len(sources), xp)[:, None], sources], (0, 1), (batch_dim, seq_dim))
 
 
 @kernel("Roll")

@@ -17,7 +17,7 @@ def scatter_points(
     """The tensor with updates combined into the slices at index vectors. A vector of indices is a column."""
     require_rank(tensor, "the tensor", 1)
     require_rank(indices, "indices", 1)
-    indices = as_index(indices[:, None] if indices.ndim == 1 else indices)
+    indices = as_index(indices[:, None] if indices.ndim == 1 else indices, tensor.size)
     *batch, depth = indices.shape
     require(depth <= tensor.ndim, f"indices of length {depth} are too long for shape {list(tensor.shape)}")
     outer, inner = tensor.shape[:depth], tensor.shape[depth:]

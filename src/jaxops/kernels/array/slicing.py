@@ -86,10 +86,12 @@ def window_along(shape: Sequence[int], axis: int, span: Span) -> Window:
     return Window(spans, [each.length for each in spans])
 
 
-def _entries(offsets: Array, name: str) -> list[Any]:
+def _entries(offsets: Array, name: str, shape: Sequence[int]) -> list[Any]:
     """A vector's entries: ints where they are known, else tracers."""
     require(offsets.ndim == 1, f"{name} must be a vector, not of shape {list(offsets.shape)}")
-    return list(as_index(offsets)) if is_traced(offsets) else np.asarray(offsets).tolist()
+    if is_traced(offsets):
+        return list(as_index(offsets, max(shape, default=0)))
+    return np.asarray(offsets).tolist()
 
 
 def _indexed(index: Any, size: int, axis: int) -> Span:
@@ -124,7 +126,8 @@ def strided_window(
     shrink_axis_mask: int,
 ) -> Window:
     """The window that StridedSlice's arguments select from a tensor of this shape."""
-    begins, ends, steps = _entries(begin, "begin"), _entries(end, "end"), vector(strides, "strides")
+    begins, ends = _entries(begin, "begin", shape), _entries(end, "end", shape)
+    steps = vector(strides, "strides")
     require(
         len(begins) == len(ends) == len(steps) < 32,
         f"begin, end and strides have {len(begins)}, {len(ends)} and {len(steps)} entries, "
@@ -224,7 +227,7 @@ def strided_slice_update(
 
 @kernel("Slice")
 def slice_(input: Array, begin: Offset, size: Static, *, xp: NumPyLike) -> Array:
-    starts, lengths = _entries(begin, "begin"), vector(size, "size")
+    starts, lengths = _entries(begin, "begin", input.shape), vector(size, "size")
     require(
         len(starts) == len(lengths) == input.ndim,
         f"begin and size have {len(starts)} and {len(lengths)} entries for shape {list(input.shape)}",

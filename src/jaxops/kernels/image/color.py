@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, kernel, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape
+from jaxops.kernels.array.arguments import places, require_rank, require_same_shape
 from jaxops.kernels.math.numbers import widened
 
 # Yellow, blue, red, lime, purple, olive, maroon, navy, aqua and fuchsia: RGBA in halves.
@@ -34,7 +34,7 @@ def _hue_and_range(rgb: Array) -> tuple[Array, Array, Array]:
     value = jnp.where(red, r, jnp.where(green, g, b))
     chroma = value - jnp.where((b <= r) & green, b, jnp.where(g <= r, g, r))
     hue = _ratio(jnp.where(red, g - b, jnp.where(green, b - r, r - g)), chroma) + jnp.where(
-        red, 0, 4 - 2 * green
+        red, 0, 4 - 2 * green.astype(chroma.dtype)
     )
     return jnp.where(hue < 0, hue + 6, hue), chroma, value
 
@@ -109,7 +109,7 @@ def draw_bounding_boxes(images: Array, boxes: Array, colors: Array | None = None
         )
     if colors is None or not colors.size:
         colors = np.ones((1, 1)) if depth == 1 else _PALETTE
-    rows, columns = jnp.arange(height)[:, None, None], jnp.arange(width)[:, None]
+    rows, columns = places(height, jnp)[:, None, None], places(width, jnp)[:, None]
 
     def draw(canvas: Array, box: Any) -> tuple[Array, None]:
         (top, left, bottom, right), color = box

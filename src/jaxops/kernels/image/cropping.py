@@ -12,7 +12,7 @@ from jax import lax
 from jaxops import limits
 from jaxops.errors import OutOfRangeError
 from jaxops.kernels import Array, Cell, Static, check, kernel, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape, sizes, zeros
+from jaxops.kernels.array.arguments import places, require_rank, require_same_shape, sizes, zeros
 from jaxops.kernels.image.interpolation import as_rounded
 from jaxops.kernels.random.distributions import normal, uniform
 from jaxops.kernels.random.streams import node_stream, reserve
@@ -168,11 +168,11 @@ def _extract_glimpse(
     if version == 1 or (normalized and centered):
         corner -= np.float32(size) / 2
     top, left = corner.astype(np.int32).T[:, :, None, None]
-    rows, columns = top + jnp.arange(shape[1])[:, None], left + jnp.arange(shape[2])
+    rows, columns = top + places(shape[1], jnp)[:, None], left + places(shape[2], jnp)
     inside = (rows >= 0) & (rows < input.shape[1]) & (columns >= 0) & (columns < input.shape[2])
     outside = 0 if kind == "zero" else _noise(lax.stop_gradient(input), shape, kind, cell)
     return jnp.where(
-        inside[..., None], pixels(input, jnp.arange(len(input))[:, None, None], rows, columns), outside
+        inside[..., None], pixels(input, places(len(input), jnp)[:, None, None], rows, columns), outside
     )
 
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops import limits
 from jaxops.kernels import Array, Static, kernel, require
-from jaxops.kernels.array.arguments import require_rank, sizes
+from jaxops.kernels.array.arguments import places, require_rank, sizes
 from jaxops.kernels.image.cropping import pixels
 from jaxops.kernels.image.interpolation import as_rounded
 
@@ -48,7 +48,7 @@ def _warp(
     def read(row: Array, column: Array) -> Array:
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
         return jnp.where(
-            inside[..., None], pixels(images, jnp.arange(count)[:, None, None], row, column), fill
+            inside[..., None], pixels(images, places(count, jnp)[:, None, None], row, column), fill
         )
 
     def blend(at: Array, value: Any) -> Array:

@@ -38,7 +38,7 @@ def fitted(function: Callable[[Any, np.ndarray], np.ndarray], *edges: float) -> 
 
     def evaluate(x: Array) -> Array:
         ends = jnp.asarray(edges, x.dtype)
-        piece = jnp.sum(x[..., None] >= ends[1:-1], -1)
+        piece = jnp.sum(x[..., None] >= ends[1:-1], -1, np.int32)
         low, high = ends[piece], ends[piece + 1]
         t = 2 * jnp.where(high == np.inf, low / x, (x - low) / (high - low)) - 1
         return jnp.polyval(jnp.asarray(table(), x.dtype)[:, piece], t)

@@ -5,6 +5,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, is_known, kernel, require
+from jaxops.kernels.array.arguments import as_index, index_dtype
 from jaxops.kernels.math.numbers import is_integer
 from jaxops.kernels.math.segments import given_count, segment_sum
 from jaxops.kernels.values import device_dtype
@@ -20,9 +21,11 @@ def bucketize(input: Array, *, boundaries: tuple[float, ...], xp: NumPyLike) -> 
 
 def _counts(rows: Array, size: int, weights: Array, xp: NumPyLike) -> Array:
     """For each row of a matrix, the total weight of each value in [0, size)."""
-    starts = size * xp.arange(len(rows))[:, None]
+    total = len(rows) * size
+    starts = size * xp.arange(len(rows), dtype=np.int64 if xp is np else index_dtype(total))[:, None]
+    rows = as_index(rows, total)
     bins = xp.where((rows >= 0) & (rows < size), starts + rows, -1)
-    return segment_sum(weights.ravel(), bins.ravel(), len(rows) * size).reshape(len(rows), size)
+    return segment_sum(weights.ravel(), bins.ravel(), total).reshape(len(rows), size)
 
 
 def _checked_weights(values: Array, weights: Array, xp: NumPyLike) -> Array:

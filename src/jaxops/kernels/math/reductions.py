@@ -4,8 +4,10 @@ import math
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops.kernels import Array, NumPyLike, Static, kernel, require
+from jaxops.kernels.array.arguments import index_dtype
 from jaxops.kernels.math.arithmetic import truncated_quotient
 from jaxops.kernels.math.numbers import bounds, is_complex, is_integer, widened
 from jaxops.kernels.values import device_dtype
@@ -99,9 +101,11 @@ def _without_nan(x: Array, filler: float, xp: NumPyLike) -> Array:
 
 @kernel("ArgMax")
 def arg_max(input: Array, dimension: Static, *, xp: NumPyLike) -> Array:
-    return xp.argmax(_without_nan(input, -np.inf, xp), single_axis(dimension, input))
+    x, axis = _without_nan(input, -np.inf, xp), single_axis(dimension, input)
+    return np.argmax(x, axis) if xp is np else lax.argmax(x, axis, index_dtype(x.shape[axis]))
 
 
 @kernel("ArgMin")
 def arg_min(input: Array, dimension: Static, *, xp: NumPyLike) -> Array:
-    return xp.argmin(_without_nan(input, np.inf, xp), single_axis(dimension, input))
+    x, axis = _without_nan(input, np.inf, xp), single_axis(dimension, input)
+    return np.argmin(x, axis) if xp is np else lax.argmin(x, axis, index_dtype(x.shape[axis]))

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Static, check, is_known, kernel, namespace, require
+from jaxops.kernels.array.arguments import as_index, saturated
 from jaxops.kernels.math.arithmetic import truncated_quotient
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import bounds, is_integer, widened
@@ -23,7 +24,7 @@ def _combined(how: str, initial: Any, data: Array, ids: Array, count: int) -> Ar
     shape = (count, *data.shape[1:])
     limits.check_tensor_size(shape, data.dtype.itemsize)
     if not is_known(data, ids):
-        rows = jnp.full(shape, initial, data.dtype).at[ids]
+        rows = jnp.full(shape, initial, data.dtype).at[saturated(ids, count)]  # JAX would wrap 64-bit ids
         return getattr(rows, how)(data, mode="drop", wrap_negative_indices=False)
     result, kept = np.full(shape, initial, data.dtype), (ids >= 0) & (ids < count)
     _UFUNCS[how].at(result, ids[kept], data[kept])
@@ -63,7 +64,7 @@ def _rows(data: Array, indices: Array) -> Array:
     xp = namespace(data, indices)
     if not len(data):
         return xp.zeros((len(indices), *data.shape[1:]), data.dtype)
-    return xp.take(data, indices, axis=0, mode="clip")
+    return xp.take(data, as_index(indices, len(data)), axis=0, mode="clip")
 
 
 def _sizes(ids: Array, count: int, rank: int) -> Array:
@@ -104,6 +105,7 @@ def given_count(name: str, count: np.ndarray) -> int:
 
 
 def _check_range(name: str, indices: Array, count: int) -> None:
+    indices = as_index(indices, count)
     check((indices >= 0) & (indices < count), name + "{at} = {} is not in [0, {})", indices, count)
 
 
@@ -148,6 +150,7 @@ def _unsorted_op(*ops: str, reduce: Reducer) -> None:
             f"the shape of data, {list(data.shape)}, must start with that of segment_ids, "
             f"{list(segment_ids.shape)}",
         )
+        segment_ids = as_index(segment_ids, count)
         if count <= np.iinfo(segment_ids.dtype).max and data.size:
             check(segment_ids < count, "segment_ids{at} = {} is not in [0, {})", segment_ids, count)
         rows = data.reshape(math.prod(segment_ids.shape), *data.shape[rank:])

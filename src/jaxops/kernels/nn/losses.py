@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxops.kernels import Array, check, kernel, require
+from jaxops.kernels.array.arguments import as_index
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import widened
 
@@ -49,6 +50,7 @@ def sparse_softmax_cross_entropy(features: Array, labels: Array) -> tuple[Array,
     )
     logits, classes = widened(features), features.shape[1]
     require(classes > 0, "there must be at least one class")
+    labels = as_index(labels, classes)
     check((labels >= 0) & (labels < classes), "labels{at} = {} is not in [0, {})", labels, classes)
     chosen = jnp.take_along_axis(jax.nn.log_softmax(logits), labels[:, None], 1, wrap_negative_indices=False)
     return -chosen[:, 0], _softmax(logits) - jax.nn.one_hot(labels, classes, dtype=logits.dtype)

@@ -12,6 +12,7 @@ from jax import lax
 
 from jaxops.errors import UnimplementedError
 from jaxops.kernels import Array, Shaped, Static, check, kernel, require
+from jaxops.kernels.array.arguments import as_index, index_dtype
 from jaxops.kernels.array.blocks import channels_last, in_format
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import bounds, is_integer, widened
@@ -269,12 +270,13 @@ def max_pool_with_argmax(
     ):  # asked to pool across channels, TensorFlow pools nothing
         ksize = strides = (1, 1, 1, 1)
     indices = _argmax(_window(_IMAGES, _IMAGES.enter(input).shape, ksize, strides, padding), input)
-    starts = _image_starts(input.shape, Targmax, include_batch_in_index)
-    return picked(input, indices), starts + indices.astype(Targmax)
+    starts = _image_starts(input.shape, index_dtype(input.size), include_batch_in_index)
+    return picked(input, indices), (starts + indices).astype(Targmax)
 
 
 def _within_images(argmax: Array, shape: Ints, window: Window, include_batch_in_index: bool) -> Array:
     require_shape("argmax", argmax, window.output_shape(shape[0], shape[-1]))
+    argmax = as_index(argmax, math.prod(shape))
     indices, size = argmax - _image_starts(shape, argmax.dtype, include_batch_in_index), math.prod(shape[1:])
     check((indices >= 0) & (indices < size), "argmax{at} = {} lies outside its image", argmax)
     return indices

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxops.kernels import Array, Static, check, kernel, require
+from jaxops.kernels import Array, Static, check, kernel, namespace, require
+from jaxops.kernels.array.arguments import as_index, index_dtype, places, saturated
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import is_integer, widened
 from jaxops.kernels.math.segments import segment_sum
@@ -47,9 +48,12 @@ def in_top_k(predictions: Array, targets: Array, k: Array) -> Array:
         f"{list(predictions.shape)} and {list(targets.shape)}",
     )
     require(np.ndim(k) == 0, f"k must be a scalar, not of shape {list(np.shape(k))}")
-    is_target = targets[:, None] == jnp.arange(predictions.shape[1])
+    classes = predictions.shape[1]
+    is_target = as_index(targets, classes)[:, None] == places(classes, jnp)
     score = jnp.sum(predictions, 1, where=is_target, keepdims=True)
-    return is_target.any(1) & jnp.isfinite(predictions).all(1) & (jnp.sum(predictions > score, 1) < k)
+    k = saturated(namespace(k).asarray(k), classes)
+    better = jnp.sum(predictions > score, 1, index_dtype(classes))
+    return is_target.any(1) & jnp.isfinite(predictions).all(1) & (better < k)
 
 
 def _shared_by_ties(tangent: Array, value: Array, rows: Array, position: Array) -> Array:

@@ -159,7 +159,10 @@ class Window:
         """Apply `step(number, so_far)` for each element of the window, in row-major order."""
         if self.volume <= UNROLLED:
             return functools.reduce(lambda so_far, number: step(number, so_far), range(self.volume), initial)
-        return jax.lax.fori_loop(np.int32(1), np.int32(self.volume), step, step(0, initial))
+        # With x64 on, JAX counts in 64 bits whatever the type of the bounds.
+        return jax.lax.fori_loop(
+            1, self.volume, lambda at, so_far: step(jnp.int32(at), so_far), step(0, initial)
+        )
 
     def corners(self) -> list[np.ndarray]:
         """Where the windows start along each axis, shaped to broadcast against the output."""

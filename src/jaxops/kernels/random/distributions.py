@@ -72,7 +72,7 @@ def truncated_normal(stream: Array, shape: Shape, dtype: np.dtype) -> Array:
     size, lanes = math.prod(shape), per_block(dtype)
     groups = jnp.arange(-(-size // lanes), dtype=np.uint32)
 
-    slots = np.arange(lanes)[:, None]
+    slots = np.arange(lanes, dtype=np.int32)[:, None]
 
     def draw(number: Array) -> Array:
         return normal_in(block(stream, groups, lanes * BLOCKS_PER_SAMPLE // 4, number), slots, dtype)

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, Cell, Offset, Static, check, kernel, require
+from jaxops.kernels.array.arguments import places
 from jaxops.kernels.math.numbers import widened
 from jaxops.kernels.random.distributions import normal_in, per_block, sample_shape
 from jaxops.kernels.random.philox import Block, block, unit_double, unit_float, word_pair
@@ -23,7 +24,7 @@ from jaxops.schema.dtypes import DType
 
 _RUN = 1024
 _BLOCKS_PER_OUTPUT = 500
-_NORMAL, _UNIFORM, _EXPONENTIAL = range(3)  # the proposals
+_NORMAL, _UNIFORM, _EXPONENTIAL = np.arange(3, dtype=np.int32)  # the proposals
 
 
 def _uniform_in(words: Block, lane: Array, dtype: np.dtype) -> Array:
@@ -55,17 +56,17 @@ def _standard(stream: Array, low: Array, high: Array, size: int, per_batch: int,
         fits = by_method([(a <= z) & (z <= b), flat_fits], tail_fits) & (place < ends)
         output = output.at[jnp.where(fits, place, size)].set(z, mode="drop")
         place += fits
-        lane += jnp.where(method == _EXPONENTIAL, 2, 1)
+        lane += 1 + (method == _EXPONENTIAL).astype(np.int32)
         spent = (lane >= per_block(dtype)) | (fits & (place % per_batch == 0))
-        at += spent * jnp.where(method == _UNIFORM, 2, 1).astype(np.uint32)
+        at += spent * (1 + (method == _UNIFORM).astype(np.uint32))
         return tries + 1, output, place, at, jnp.where(spent, 0, lane)
 
     start = (
-        0,
+        np.int32(0),
         jnp.full(size, np.nan, low.dtype),
         starts,
         jnp.zeros_like(starts),
-        jnp.zeros(len(starts), int),
+        jnp.zeros(len(starts), np.int32),
     )
     # Only bounds that were reported as invalid use up the tries.
     return lax.while_loop(lambda s: (s[2] < ends).any() & (s[0] < 1000 + 100 * _RUN), propose, start)[1]
@@ -83,7 +84,7 @@ def _draw(stream: Array, parameters: list[Array], size: int, per_batch: int, dty
     scale = jnp.where(mirrored, -stddev, stddev)
     low, high = ((jnp.where(mirrored, a, b) - mean) / scale for a, b in ((maxval, minval), (minval, maxval)))
     z = _standard(stream, jnp.where(valid, low, -2), jnp.where(valid, high, 2), size, per_batch, dtype)
-    batch = jnp.arange(size) // per_batch
+    batch = places(size, jnp) // per_batch
     return (z * scale[batch] + mean[batch]).astype(parameters[0].dtype)
 
 
