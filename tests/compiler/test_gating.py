@@ -40,9 +40,10 @@ def test_whichever_check_fails_no_write_is_kept(first, second, use_resource):
     graph, (initializer, step, value) = built(lambda: checked_writes(first, second, use_resource))
     with jaxops.Session(graph) as session:
         session.run(initializer)
+        session.run(step, {"x:0": floats(3, 2, seed=1), "ok:0": np.ones(3, bool)})
+        before = session.run(value)
+        assert not np.array_equal(before, floats(3, 2))
         for failing in np.eye(3, dtype=bool):
             with pytest.raises(jaxops.errors.InvalidArgumentError):
-                session.run(step, {"x:0": floats(3, 2, seed=1), "ok:0": ~failing})
-            np.testing.assert_array_equal(session.run(value), floats(3, 2))
-        session.run(step, {"x:0": floats(3, 2, seed=1), "ok:0": [True] * 3})
-        assert not np.array_equal(session.run(value), floats(3, 2))
+                session.run(step, {"x:0": floats(3, 2, seed=2), "ok:0": ~failing})
+            np.testing.assert_array_equal(session.run(value), before)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -57,11 +58,22 @@ class _Made:
         self.created: list[Any] = []
         self.replaced: list[int] = []  # the donated cells whose old value comes back apart from the new one
         self.ungated: list[int] = []  # the cells that changed and were not donated
+        self.is_plain = False  # whether it returns the stage's written cells and its outputs, each an array
+
+    def store(self, heap: list[Any], arrays: list[Any], olds: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Set the cells. Gives the outputs, and the cells and contents that undo this if a check fails."""
+        heap += [item.create() if isinstance(item, CellKind) else item for item in self.created]
+        undo = [(heap[position], heap[position].content) for position in self.ungated]
+        undo += [(heap[position], old) for position, old in zip(self.replaced, olds)]
+        remaining = iter(arrays)
+        for position, layout in self.contents:
+            heap[position].content = unpack(layout, remaining, heap)
+        return [unpack(layout, remaining, heap) for layout in self.outputs], undo
 
 
 @functools.cache
-def _is_array(kind: type) -> bool:
-    return issubclass(kind, jax.Array)
+def _are_arrays(kinds: frozenset[type]) -> bool:
+    return all(issubclass(kind, jax.Array) for kind in kinds)
 
 
 def _is_plain(value: Any) -> bool:
@@ -113,38 +125,36 @@ class DeviceStage:
             return jax.device_put(value, may_alias=False if value.flags.writeable else None)
         return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
-    def run(self, inputs: list[Any]) -> list[Any]:
-        with self.store.lock:
-            outputs, last, code, undo = self._start(inputs)
+    def takes_arrays(self, inputs: Sequence[Any]) -> bool:
+        """Whether these inputs need no packing."""
+        return self._plain is not None and all(map(_is_plain, inputs))
+
+    def run(self, inputs: list[Any], arrays: bool = False) -> list[Any]:
+        """arrays: the caller knows that `takes_arrays` holds, and will read every output."""
+        with self.store.lock, jax.enable_x64(True) if self._wide else _AS_IT_IS:
+            heap, written, read = self._cells, [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
+            if (arrays or self.takes_arrays(inputs)) and _are_arrays(frozenset(map(type, written + read))):
+                given, kept = self._plain, inputs + read
+            else:
+                given, written, kept = self._pack(inputs, heap := list(heap))
+            made, results, olds, code = self._jitted(given, written, kept, self._constant_arrays)
+            # All that can be is done while the program runs.
+            if made.is_plain:
+                for cell, content in zip(self._written, results):
+                    cell.content = content
+                outputs, undo = results[len(written) :], []
+            else:
+                outputs, undo = made.store(list(heap), results, olds)
+            del written
             if code is not None and np.asarray(code):
                 for cell, content in undo:
                     cell.content = content
                 raise CheckFailed
-        if code is None and last is not None:
-            last.block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
+        if code is None and results and not (arrays and outputs and made.is_plain):
+            results[-1].block_until_ready()  # the inputs may be the caller's arrays, which XLA reads in place
         return outputs
 
-    def _start(self, inputs: list[Any]) -> tuple[list[Any], Any, Any, list[tuple[Cell, Any]]]:
-        """Dispatch the program, and store its results while it runs.
-
-        Gives the outputs, an array to wait for, the error code, and what the cells must hold if that is set.
-        """
-        heap: list[Any] = list(self._cells)
-        with jax.enable_x64(True) if self._wide else _AS_IT_IS:
-            made, arrays, olds, code = self._jitted(*self._pack(inputs, heap), self._constant_arrays)
-        heap += [item.create() if isinstance(item, CellKind) else item for item in made.created]
-        undo = [(heap[position], heap[position].content) for position in made.ungated]
-        undo += [(heap[position], old) for position, old in zip(made.replaced, olds)]
-        remaining = iter(arrays)
-        for position, layout in made.contents:
-            heap[position].content = unpack(layout, remaining, heap)
-        outputs = [unpack(layout, remaining, heap) for layout in made.outputs]
-        return outputs, arrays[-1] if arrays else None, code, undo
-
     def _pack(self, inputs: list[Any], heap: list[Any]) -> tuple[_Given, list[Any], list[Any]]:
-        written, read = [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
-        if self._plain and all(map(_is_array, {*map(type, written + read)})) and all(map(_is_plain, inputs)):
-            return self._plain, written, inputs + read
         packer, kept, donated = Packer(heap), list[Any](), dict[int, Any]()
         layouts = [
             packer.pack(value, kept, getattr(value, "size", np.inf) <= most)
@@ -217,6 +227,11 @@ class DeviceStage:
                     made.replaced.append(position)
                 content = self._put(item.name, content) if is_traced(content) else content
                 made.contents.append((position, packer.pack(content, arrays)))
+        made.is_plain = (
+            made.contents == [(at, None) for at, donates in enumerate(self._donates) if donates]
+            and not (made.created or made.ungated or made.replaced)
+            and all(layout is None for layout in made.outputs)
+        )
         return (
             made,
             arrays + outputs,

@@ -11,6 +11,7 @@ from jaxops.formats.signatures import tensor_spec
 from jaxops.graph import Graph
 from jaxops.runtime.objects import object_tensors, saved_gradients
 from jaxops.runtime.session import Session
+from jaxops.runtime.shortcut import Shortcut
 from jaxops.runtime.variables import Saver, node_name, trainable_cells
 from jaxops.schema.messages import Message
 from jaxops.schema.names import suggest
@@ -37,6 +38,7 @@ class Signature:
         is_dense = all(spec.kind == "dense" for spec in (*self.inputs.values(), *self.outputs.values()))
         fed = tuple(spec.names[0] for spec in self.inputs.values())
         self._dense = (tuple(self._fetches), fed) if is_dense and len(set(fed)) == len(fed) else None
+        self._shortcut: Shortcut | None = None
 
     def _feeds(self, only: Sequence[Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The value of each tensor to feed, from inputs by key. A single input may come by position."""
@@ -71,8 +73,11 @@ class Signature:
 
     def __call__(self, /, *only: Any, **inputs: Any) -> dict[str, Any]:
         if self._dense and not only and inputs.keys() == self.inputs.keys():
-            values = self.model.session._run(*self._dense, map(inputs.get, self.inputs))
-            return dict(zip(self.outputs, values))
+            values = [*map(inputs.get, self.inputs)]
+            if (results := self._shortcut.run(values) if self._shortcut else None) is None:
+                results = self.model.session._run(*self._dense, values)
+                self._shortcut = self.model.session._prepare(*self._dense).shortcut
+            return dict(zip(self.outputs, results))
         return self._results(self.model.session.run(self._fetches, self._feeds(only, inputs)))
 
     def __repr__(self) -> str:

@@ -16,6 +16,7 @@ from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.context import PaddingFailed
 from jaxops.kernels.store import Store
 from jaxops.runtime import feeds
+from jaxops.runtime.shortcut import Shortcut
 from jaxops.schema.dtypes import DType
 
 _PLANS_KEPT = 256
@@ -25,6 +26,7 @@ class _Prepared(NamedTuple):
     plan: Plan
     feeds: list[feeds.Feed]
     results: list[tuple[int, DType | None] | None]  # for each fetch, its place among the plan's results
+    shortcut: Shortcut
 
 
 def _leaves(fetches: Any) -> Iterator[Any]:
@@ -89,16 +91,22 @@ class Session:
         The result is the same nest, with a NumPy value for each tensor and None for each node.
         """
         feed_dict = feed_dict or {}
-        return _like(fetches, iter(self._run(tuple(_leaves(fetches)), tuple(feed_dict), feed_dict.values())))
+        return _like(
+            fetches, iter(self._run(tuple(_leaves(fetches)), tuple(feed_dict), [*feed_dict.values()]))
+        )
 
-    def _run(self, fetches: tuple[Any, ...], fed: tuple[Any, ...], values: Iterable[Any]) -> list[Any]:
+    def _run(self, fetches: tuple[Any, ...], fed: tuple[Any, ...], values: list[Any]) -> list[Any]:
         prepared = self._prepare(fetches, fed)
+        if (results := prepared.shortcut.run(values)) is not None:
+            return results
         inputs = [*map(feeds.Feed.checked, prepared.feeds, values)]
         try:
             results = prepared.plan.run(inputs)
         except PaddingFailed:
+            prepared.shortcut.close()
             prepared = self._plans[fetches, fed] = self._planned(fetches, fed, pad=False)
             results = prepared.plan.run(inputs)
+        prepared.shortcut.admit(values, inputs, results)
         with self._store.lock:
             return [place and feeds.fetched(results[place[0]], place[1]) for place in prepared.results]
 
@@ -109,7 +117,8 @@ class Session:
     def close(self) -> None:
         """Release the variables, files and threads. An op that is blocked raises CancelledError."""
         self._store.close()
-        self._plans.clear()
+        while self._plans:
+            self._plans.popitem()[1].shortcut.close()
 
     def __enter__(self) -> Self:
         return self
@@ -132,7 +141,7 @@ class Session:
             with without_gc():
                 prepared = self._plans[fetches, fed] = self._planned(fetches, fed)
             if len(self._plans) > _PLANS_KEPT:
-                self._plans.popitem(last=False)
+                self._plans.popitem(last=False)[1].shortcut.close()
         return prepared
 
     def _planned(self, fetches: tuple[Any, ...], fed: tuple[Any, ...], pad: bool = True) -> _Prepared:
@@ -150,7 +159,8 @@ class Session:
         checks = [feeds.Feed(output) for output in inputs]
         if self._store.placement and self._store.placement.mesh.is_multi_process:
             checks = [feed.of_one_process() for feed in checks]
-        return _Prepared(Plan.of(program, self._store), checks, results)
+        plan = Plan.of(program, self._store)
+        return _Prepared(plan, checks, results, Shortcut(plan, [place and place[0] for place in results]))
 
 
 def folders(given: Iterable[PathLike] | PathLike | None) -> list[PathLike]:
