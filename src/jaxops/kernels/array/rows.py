@@ -44,7 +44,7 @@ def first_occurrences(rows: Array, size: int) -> Array:
 
 
 def _without_overwritten(rows: Array, size: int) -> Array:
-    last = first_occurrences(rows[::-1], size) == jnp.arange(len(rows))
+    last = first_occurrences(rows[::-1], size) == jnp.arange(len(rows), dtype=np.int32)
     return jnp.where(last[::-1], rows, -1)
 
 

@@ -156,6 +156,11 @@ def generated(
     next_func: Callable[..., Any],
     finalize_func: Callable[..., Any],
 ) -> Dataset:
+    if hasattr(next_func, "input_dtypes") and hasattr(init_func, "output_dtypes"):
+        # tf.distribute passes a capture more than the function takes, which TensorFlow ignores.
+        next_func_other_args = next_func_other_args[
+            : len(next_func.input_dtypes) - len(init_func.output_dtypes)
+        ]
     return Generated(
         Function(init_func, init_func_other_args),
         Function(next_func, next_func_other_args),
