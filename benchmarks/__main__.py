@@ -38,7 +38,7 @@ def _standing(results: dict[str, Result]) -> list[Any]:
     return [*steady, *_ratios(results, OURS[:1], "first"), *_ratios(results, OURS[:1], "memory")]
 
 
-def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
+def _workload(name: str, folder: Path, names: list[str], rounds: int) -> dict[str, Result]:
     if not (folder / name / "expected.npz").exists():
         (folder / name).mkdir(parents=True, exist_ok=True)
         code = (
@@ -48,13 +48,13 @@ def _workload(name: str, folder: Path, names: list[str]) -> dict[str, Result]:
     case = {"workload": name, "folder": str(folder / name), "path": "model", "checkpoint": None, "tags": None}
     inputs = ["x", "labels"] if WORKLOADS[name].trains else ["x"]
     ends = {"signature": "serving_default", "inputs": inputs, "outputs": ["y"]}
-    return race(case | ends, names, str(folder / name / "expected.npz"))
+    return race(case | ends, names, rounds, str(folder / name / "expected.npz"))
 
 
 def _workloads(args: argparse.Namespace, names: list[str]) -> dict[str, dict[str, Result]]:
     with tempfile.TemporaryDirectory() as scratch:
         chosen = [name for name in WORKLOADS if name in (args.only or [name])]
-        return {name: _workload(name, args.keep or Path(scratch), names) for name in chosen}
+        return {name: _workload(name, args.keep or Path(scratch), names, args.rounds) for name in chosen}
 
 
 def workloads(args: argparse.Namespace) -> None:
@@ -106,7 +106,8 @@ def models(args: argparse.Namespace) -> None:
     rows = []
     for path in sorted(args.models.glob("*/case.json")):
         if path.parent.name in (args.only or [path.parent.name]):
-            found = race(json.loads(path.read_text()) | {"folder": str(path.parent)}, ["graph", "jaxops"])
+            case = json.loads(path.read_text()) | {"folder": str(path.parent)}
+            found = race(case, ["graph", "jaxops"], args.rounds)
             if "graph" in found:
                 ratios = [_ratios(found, ["jaxops"], figure)[0] for figure in ("steady", "first", "memory")]
                 rows.append([path.parent.name, 1e3 * found["graph"].steady, *ratios])
@@ -131,6 +132,7 @@ def main() -> None:
     parser.add_argument("--models", type=Path, help="a folder of models, each with case.json and inputs.npz")
     parser.add_argument("--only", nargs="+", help="these workloads or models")
     parser.add_argument("--contenders", nargs="+", help="these, besides graph mode")
+    parser.add_argument("--rounds", type=int, default=25, help="the turns that each contender takes")
     parser.add_argument("--keep", type=Path, help="keep the exported workloads here, and reuse them")
     parser.add_argument("--plot", type=Path, help="draw the workloads' times in this file")
     args = parser.parse_args()

@@ -15,7 +15,6 @@ import numpy as np
 
 from benchmarks.contenders import Case
 
-ROUNDS = 25
 TURN_SECONDS = 0.1
 
 
@@ -49,7 +48,7 @@ def _agree(path: str, reference: str) -> bool:
         )
 
 
-def race(case: Case, names: Sequence[str], expected: str | None = None) -> dict[str, Result]:
+def race(case: Case, names: Sequence[str], rounds: int, expected: str | None = None) -> dict[str, Result]:
     """The results of those that run and agree with the outputs in `expected`, or with the first that runs."""
     results, processes = dict[str, Result](), {}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
@@ -83,7 +82,7 @@ def race(case: Case, names: Sequence[str], expected: str | None = None) -> dict[
             elif memory:
                 print(f"{name} gives other outputs on {case['folder']}", file=sys.stderr)
         counts = {name: max(1, int(TURN_SECONDS / _ask(process, 3))) for name, process in processes.items()}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, process in processes.items():
                 results[name].turns.append(_ask(process, counts[name]))
                 time.sleep(0.02)  # its threads spin for a while

@@ -89,7 +89,7 @@ def inputs_for(workload: Workload, model: Any) -> dict[str, np.ndarray]:
 
 
 def export(name: str, folder: Path) -> None:
-    """Write `model`, a SavedModel whose signature gives `y`, `inputs.npz`, `weights.npz` and `expected.npz`."""
+    """Write `model`, a SavedModel whose signature gives `y`, with its inputs, weights and expected output."""
     import keras
     import tensorflow as tf
 
