@@ -14,6 +14,7 @@ import typer
 
 app = typer.Typer(add_completion=False)
 BATCH = 64  # a multiple of every slice's chips
+SPLIT = ["tfx_taxi_estimator"]  # models that parse their inputs on the host, of which the rest must compile
 
 
 @app.command()
@@ -47,11 +48,13 @@ def sources(folder: Path) -> Iterator[tuple[str, Any, dict[str, Any]]]:
         trainer = jaxops.train.Trainer(function, loss, optax.adam(0.01))
         yield f"{folder.name} Trainer", trainer, {"example": (x, labels), "batch": BATCH}
         yield f"{folder.name} Keras step", jaxops.load(folder / "step"), {}
-    elif (folder / "case.json").exists() and (case := json.loads((folder / "case.json").read_text())).get(
-        "jit"
-    ):
+    elif (folder / "case.json").exists():
+        case = json.loads((folder / "case.json").read_text())
+        if not case.get("jit") and folder.name not in SPLIT:
+            return
         stored = np.load(folder / "inputs.npz")
         arrays = [stored[key] for key in sorted(stored, key=lambda key: (len(key), key))]
+        arrays = [x.astype(object) if x.dtype.kind == "S" else x for x in arrays]
         model = jaxops.load(
             folder / case["path"], case["tags"], case["checkpoint"] and folder / case["checkpoint"]
         )
@@ -77,7 +80,7 @@ def compile_all(slices: str, folders: list[Path]) -> None:
             started = time.monotonic()
             try:
                 report = jaxops.tpu.compile(source, tpu, **options)
-                verdicts.append(not report.host_transfers and not report.host_nodes)
+                verdicts.append(not report.host_transfers and (name in SPLIT or not report.host_nodes))
                 outcome = f"{report.memory / 2**20:.1f} MiB {report.collectives}" if verdicts[-1] else report
             except jaxops.errors.OpError as error:
                 verdicts.append(False)
