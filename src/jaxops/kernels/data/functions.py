@@ -21,10 +21,32 @@ Outcome = Element | OpError
 
 # Threads only contend for the interpreter unless an element takes longer than this.
 _SECONDS_WORTH_A_THREAD = 5e-4
+_RUNS_BETWEEN_TRIALS = 16
 
 
 def processors() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Pacer:
+    """Decides whether a function's elements are shared among threads, by how long they have taken."""
+
+    def __init__(self, pure: bool) -> None:
+        self._pure, self._runs = pure, 0
+        self._work = 0.0  # one thread's seconds for an element, of late
+        self._pace = {False: 0.0, True: 0.0}  # the seconds between elements, without threads and with them
+
+    def wants_threads(self) -> bool:
+        slow = self._work > _SECONDS_WORTH_A_THREAD
+        if not self._pure:
+            return slow or not self._work  # it may wait for something, or for its other calls
+        # Many small NumPy calls are slower on threads, which pass the interpreter back and forth at each.
+        self._runs += 1
+        is_trial = not self._runs % _RUNS_BETWEEN_TRIALS
+        return slow and (self._pace[True] < self._pace[False]) != is_trial
+
+    def note(self, threads: int, seconds_per_element: float) -> None:
+        self._work, self._pace[threads > 1] = threads * seconds_per_element, seconds_per_element
 
 
 class Function:
@@ -44,7 +66,7 @@ class Function:
         # Of all resources, only a table that is filled once is sure to stay as it is.
         fixed = all(isinstance(x, HashTable) for x in self.captured if isinstance(x, Resource))
         self.repeatable = getattr(f, "repeatable", False) and fixed
-        self._seconds = 0.0  # for each element, of late
+        self._pacer = Pacer(pure=self.repeatable)
 
     def __call__(self, *parts: Any) -> Element:
         self._require_open()
@@ -76,15 +98,14 @@ class Function:
     def each(self, elements: Sequence[Element], threads: int = 1) -> Sequence[Outcome]:
         """The result or the error for each element."""
         threads, started = min(threads, len(elements)), time.perf_counter()
-        slow = self._seconds > _SECONDS_WORTH_A_THREAD or not (self._seconds or self.repeatable)
-        if threads > 1 and slow and not getattr(self.f, "ordered", False):
+        if threads > 1 and not getattr(self.f, "ordered", False) and self._pacer.wants_threads():
             size = -(-len(elements) // threads)
             shares = [elements[start : start + size] for start in range(0, len(elements), size)]
             with ThreadPoolExecutor(threads, "jaxops-data-map") as pool:
                 outcomes: Sequence[Outcome] = [x for share in pool.map(self._outcomes, shares) for x in share]
         else:
             threads, outcomes = 1, self._outcomes(elements)
-        self._seconds = (time.perf_counter() - started) * threads / len(elements)
+        self._pacer.note(threads, (time.perf_counter() - started) / len(elements))
         return outcomes
 
 
