@@ -132,11 +132,12 @@ class DeviceStage:
     def run(self, inputs: list[Any], arrays: bool = False) -> list[Any]:
         """arrays: the caller knows that `takes_arrays` holds, and will read every output."""
         with self.store.lock, jax.enable_x64(True) if self._wide else _AS_IT_IS:
-            heap, written, read = self._cells, [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
+            heap: list[Any] = list(self._cells)
+            written, read = [*map(_CONTENT, self._written)], [*map(_CONTENT, self._read)]
             if (arrays or self.takes_arrays(inputs)) and _are_arrays(frozenset(map(type, written + read))):
                 given, kept = self._plain, inputs + read
             else:
-                given, written, kept = self._pack(inputs, heap := list(heap))
+                given, written, kept = self._pack(inputs, heap)
             made, results, olds, code = self._jitted(given, written, kept, self._constant_arrays)
             # All that can be is done while the program runs.
             if made.is_plain:
@@ -144,7 +145,7 @@ class DeviceStage:
                     cell.content = content
                 outputs, undo = results[len(written) :], []
             else:
-                outputs, undo = made.store(list(heap), results, olds)
+                outputs, undo = made.store(heap, results, olds)
             del written
             if code is not None and np.asarray(code):
                 for cell, content in undo:

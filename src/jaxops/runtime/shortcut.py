@@ -32,12 +32,15 @@ class Shortcut:
     def admit(self, values: Sequence[Any], inputs: list[Any], results: list[Any]) -> None:
         """Note a run that succeeded, with its feeds as given and as checked."""
         stage = self._stage
-        is_plain = all(type(x) is np.ndarray and _FORM(x) == _FORM(fed) for x, fed in zip(values, inputs))
-        if stage and is_plain and not stage.fallback and stage.device.takes_arrays(inputs + results):
+        if stage is None or stage.fallback or not stage.device.takes_arrays(inputs + results):
+            return
+        if all(type(x) is np.ndarray and _FORM(x) == _FORM(fed) for x, fed in zip(values, inputs)):
             self._admitted[tuple(map(_FORM, values))] = stage.device
 
     def run(self, values: Sequence[Any]) -> list[Any] | None:
         """The fetched values, or None if the run must go the general way. Nothing has changed then."""
+        if not self._admitted:
+            return None
         try:
             device = self._admitted[tuple(map(_FORM, values))]
         except (KeyError, AttributeError, TypeError):

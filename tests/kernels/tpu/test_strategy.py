@@ -259,7 +259,18 @@ def test_padding_of_dynamic_batches_is_not_seen(sizes, bucketed):
     assert_same(total, np.exp(np.vstack(parts)).sum(), 1e-5)
 
 
-def test_a_dataset_with_a_short_last_batch():
+def split_in_the_loop(strategy, dataset, step):
+    for batch in dataset:
+        strategy.run(step, [shards(strategy, part, 8) for part in batch])
+
+
+def split_by_the_strategy(strategy, dataset, step):
+    for batch in strategy.experimental_distribute_dataset(dataset):
+        strategy.run(step, batch)
+
+
+@pytest.mark.parametrize("feed", [split_in_the_loop, split_by_the_strategy])
+def test_a_dataset_with_a_short_last_batch(feed):
     x, y = floats(19, 3), floats(19, 1)
 
     def build(strategy):
@@ -275,8 +286,7 @@ def test_a_dataset_with_a_short_last_batch():
 
         @tf.function
         def epoch():
-            for batch in tf.data.Dataset.from_tensor_slices((x, y)).batch(8):
-                strategy.run(step, [shards(strategy, part, 8) for part in batch])
+            feed(strategy, tf.data.Dataset.from_tensor_slices((x, y)).batch(8), step)
             return [*map(tf.identity, model.weights)]
 
         return [epoch()]
@@ -357,29 +367,3 @@ def test_a_step_of_open_batch_size_converts_and_is_one_program_with_an_all_reduc
     assert_same(y, x @ w, 1e-5)
     assert_same([*(state.params | state.buffers).values()], [w - 0.1 * x.T @ x @ w] * 4, 1e-5)
     assert "all_reduce" in jax.jit(f).lower(f.state, x).as_text()
-
-
-def test_a_distributed_dataset_with_a_short_last_batch():
-    x, y = floats(19, 3), floats(19, 1)
-
-    def build(strategy):
-        with strategy.scope():
-            model = tf_keras.Sequential([tf_keras.Input(3), dense(1)])
-            optimizer = tf_keras.optimizers.SGD(0.1, jit_compile=False)
-            optimizer.build(model.trainable_weights)
-
-        def step(x, y):
-            with tf.GradientTape() as tape:
-                loss = tf.nn.compute_average_loss((model(x) - y) ** 2, global_batch_size=8)
-            optimizer.minimize(loss, model.trainable_weights, tape=tape)
-
-        @tf.function
-        def epoch():
-            dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(8)
-            for batch in strategy.experimental_distribute_dataset(dataset):
-                strategy.run(step, batch)
-            return [*map(tf.identity, model.weights)]
-
-        return [epoch()]
-
-    same_as_one_device(build, lambda: tpu_strategy(4))

@@ -24,7 +24,7 @@ _UFUNCS = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "min": np.mini
 
 def checked_rows(indices: Array, size: int) -> Array:
     """Indices into `size` rows as a vector of row numbers. Padding is skipped, and any other stray fails."""
-    indices = as_index(indices)
+    indices = as_index(indices, size)
     return namespace(indices).where(check_rows(indices, size), indices, -1).reshape(-1)
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax.numpy as jnp
 
 from jaxops.kernels import Array, Cell, Offset, check, kernel
-from jaxops.kernels.array.arguments import as_index, require_rank, require_same_shape
+from jaxops.kernels.array.arguments import require_rank, require_same_shape
 from jaxops.kernels.array.rows import checked_rows, update_rows
 from jaxops.kernels.values import to_device
 from jaxops.kernels.variables.indexing import held
@@ -79,7 +79,7 @@ def _step(tables: list[Array], grad: Array, indices: Array | None, update: Rule)
     require_rank(var, "var", 1)
     require_rank(indices, "indices", 1, 1)
     require_same_shape(grad.shape, (len(indices), *var.shape[1:]), "the gradient")
-    return update_rows(tables, checked_rows(as_index(indices, len(var)), len(var)), grad, update)
+    return update_rows(tables, checked_rows(indices, len(var)), grad, update)
 
 
 def check_not_negative(**scalars: Array) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, Cell, NumPyLike, Offset, ReadCell, Static, check, kernel, require
-from jaxops.kernels.array.arguments import as_index, require_rank, require_same_shape
+from jaxops.kernels.array.arguments import require_rank, require_same_shape
 from jaxops.kernels.array.gather import gather_nd, take
 from jaxops.kernels.array.rows import Combination, checked_rows, scatter_rows, update_rows
 from jaxops.kernels.array.scatter import scatter_points
@@ -45,7 +45,7 @@ def _rows_and_updates(table: Array, indices: Array, updates: Array, xp: NumPyLik
     shape = (*indices.shape, *table.shape[1:])
     if updates.ndim:
         require_same_shape(updates.shape, shape, "updates")
-    rows = checked_rows(as_index(indices, len(table)), len(table))
+    rows = checked_rows(indices, len(table))
     return rows, xp.broadcast_to(updates, shape).reshape(len(rows), *table.shape[1:])
 
 
