@@ -149,6 +149,23 @@ def test_depthwise_is_a_convolution_on_a_tpu_only():
 
 
 @pytest.mark.parametrize(
+    ("op", "shape", "filter"),
+    [("DepthwiseConv2dNative", x.shape, w.shape), ("Conv2D", (2, 48, 48, 64), (3, 3, 64, 64))],
+)
+def test_a_repeated_eager_gradient_compiles_nothing(op, shape, filter, caplog):
+    images = floats(*shape)
+    gradient = jax.grad(
+        lambda w: getattr(raw_ops, op)(input=images, filter=w, strides=ONES, padding="SAME").sum()
+    )
+    with jax.log_compiles():
+        gradient(floats(*filter))
+        assert "Compiling" in caplog.text
+        caplog.clear()
+        gradient(floats(*filter))
+    assert "Compiling" not in caplog.text
+
+
+@pytest.mark.parametrize(
     "case",
     [
         row("DepthwiseConv2dNative", input=x, filter=w, **EXPLICIT).grad(),

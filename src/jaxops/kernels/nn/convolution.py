@@ -19,6 +19,7 @@ from jaxops.kernels.image.interpolation import resize_bilinear
 from jaxops.kernels.math.numbers import is_integer, widened
 from jaxops.kernels.nn.depthwise import LARGEST_FILTER, depthwise_on_cpu
 from jaxops.kernels.nn.windows import UNROLLED, Ints, Layout, Window, given_shape, require_shape, transposed
+from jaxops.kernels.nn.winograd import suits_winograd, winograd_on_cpu
 from jaxops.schema import opdefs
 
 
@@ -64,6 +65,8 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
     depthwise = grouped and filter.shape[-2] == 1 and x.ndim == 4
     if depthwise and window.volume <= LARGEST_FILTER and not is_integer(x):
         on_cpu = depthwise_on_cpu
+    elif not grouped and suits_winograd(window, x, filter):
+        on_cpu = winograd_on_cpu
     elif not grouped and window.volume <= (UNROLLED if math.prod(shape[:-1]) <= shape[-1] else 1):
         on_cpu = _by_patches
     elif x.ndim == 5 and not grouped and len(filter) <= UNROLLED:

@@ -45,6 +45,7 @@ def _row_by_row(window: Window, padded: Array, filter: Array) -> Array:
     return lax.map(row, jnp.arange(batch * height, dtype=np.int32)).reshape(batch, height, width, channels)
 
 
+@functools.partial(jax.jit, static_argnums=0)  # or an eager call would compile its loop each time
 def depthwise_on_cpu(window: Window, x: Array, filter: Array) -> Array:
     """Convolve images with a filter of shape [height, width, 1, a multiple of their channels]."""
 
