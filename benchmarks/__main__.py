@@ -13,7 +13,8 @@ from typing import Any
 from benchmarks.racing import Result, race
 from benchmarks.workloads import WORKLOADS
 
-PEERS = ["graph", "graph, no oneDNN", "jit_compile", "tf2jax"]
+GRAPH = ["graph, oneDNN", "graph, no oneDNN"]
+PEERS = [*GRAPH, "jit_compile", "tf2jax"]
 OURS = ["jaxops", "jaxops jit"]
 
 
@@ -23,19 +24,29 @@ def table(head: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
         print(f"| {' | '.join(f'{x:.2f}' if isinstance(x, float) else str(x) for x in row)} |", flush=True)
 
 
-def _ratios(results: dict[str, Result], names: Sequence[str], figure: str) -> list[Any]:
-    return [results[name].over(results["graph"], figure) if name in results else "-" for name in names]
+def _fastest(results: dict[str, Result], names: Sequence[str]) -> Result | None:
+    found = [results[name] for name in names if name in results]
+    return min(found, key=lambda result: result.over(found[0]), default=None)
+
+
+def _ratios(
+    results: dict[str, Result], names: Sequence[str], others: Sequence[str] = GRAPH, figure: str = "steady"
+) -> list[Any]:
+    """The figure of each over that of the fastest of `others`."""
+    base = _fastest(results, others)
+    return [results[name].over(base, figure) if base and name in results else "-" for name in names]
+
+
+def _milliseconds(results: dict[str, Result], names: Sequence[str] = GRAPH) -> Any:
+    return 1e3 * fastest.steady if (fastest := _fastest(results, names)) else "-"
+
+
+def _start(results: dict[str, Result]) -> list[Any]:
+    return [*_ratios(results, OURS[:1], figure="first"), *_ratios(results, OURS[:1], figure="memory")]
 
 
 def _standing(results: dict[str, Result]) -> list[Any]:
-    """Each of ours over the fastest peer and over hand-written JAX, then the start of a loaded signature."""
-    best = min((results[name] for name in PEERS if name in results), key=lambda r: r.over(results["graph"]))
-    steady = [
-        results[name].over(other) if other and name in results else "-"
-        for other in (best, results.get("by hand"))
-        for name in OURS
-    ]
-    return [*steady, *_ratios(results, OURS[:1], "first"), *_ratios(results, OURS[:1], "memory")]
+    return [*_ratios(results, OURS, PEERS), *_ratios(results, OURS, ["by hand"]), *_start(results)]
 
 
 def _workload(name: str, folder: Path, names: list[str], rounds: int) -> dict[str, Result]:
@@ -58,31 +69,24 @@ def _workloads(args: argparse.Namespace, names: list[str]) -> dict[str, dict[str
 
 
 def workloads(args: argparse.Namespace) -> None:
-    names = [
-        "graph",
-        *(n for n in [*PEERS[1:], *OURS, "by hand"] if not args.contenders or n in args.contenders),
-    ]
+    names = [*GRAPH, *(n for n in [*PEERS[2:], *OURS, "by hand"] if n in (args.contenders or [n]))]
     found = _workloads(args, names)
-    rows = [
-        [name, 1e3 * each["graph"].steady, *_ratios(each, names[1:], "steady")]
-        for name, each in found.items()
-    ]
+    rows = [[name, _milliseconds(each), *_ratios(each, names)] for name, each in found.items()]
     columns = [[x for x in column if x != "-"] for column in list(zip(*rows))[2:]]
     means = [statistics.geometric_mean(column) if len(column) == len(rows) else "-" for column in columns]
-    table(["Time per call", "graph (ms)", *names[1:]], [*rows, ["geometric mean", "", *means]])
+    table(["Time per call", "graph (ms)", *names], [*rows, ["geometric mean", "", *means]])
     head = [f"{name} over {other}" for other in ("the best peer", "by hand") for name in OURS]
     table(["", *head, "First result", "Peak memory"], ([name, *_standing(r)] for name, r in found.items()))
     if args.plot:
-        _plot(rows, names[1:], args.plot)
+        _plot(rows, names, args.plot)
 
 
 def accelerator(args: argparse.Namespace) -> None:
     """The contenders that JAX runs. It needs no TensorFlow if `--keep` holds the exported workloads."""
     names, rows = [*OURS, "by hand"], []
     for workload, found in _workloads(args, names).items():
-        times = [1e3 * found[name].steady if name in found else "-" for name in names]
-        ratios = [found[n].over(found["by hand"]) if {n, "by hand"} <= set(found) else "-" for n in OURS]
-        rows.append([workload, *times, *ratios])
+        times = [_milliseconds(found, [name]) for name in names]
+        rows.append([workload, *times, *_ratios(found, OURS, ["by hand"])])
     table(["", *(f"{name} (ms)" for name in names), *(f"{name} over by hand" for name in OURS)], rows)
 
 
@@ -90,11 +94,13 @@ def _plot(rows: list[list[Any]], names: list[str], path: Path) -> None:
     from matplotlib import pyplot
 
     figure, axes = pyplot.subplots(figsize=(8, 4.2), layout="constrained")
-    for column, (name, marker) in enumerate(zip(names, "x+1oD_"), 2):
-        shown = [row for row in rows if row[column] != "-"]
+    for column, (name, marker) in enumerate(zip(names, "2x+1oD_"), 2):
+        shown = [row for row in rows if row[column] != "-" and row[column] < 10]
         axes.scatter([row[column] for row in shown], [row[0] for row in shown], marker=marker, label=name)
     axes.axvline(1, color="grey", linewidth=1)
-    axes.set(xscale="log", xlabel="Time per call over TensorFlow's graph mode (lower is faster)")
+    axes.set(
+        xscale="log", xlabel="Time per call over TensorFlow's faster graph mode (lower is faster; up to 10)"
+    )
     axes.set_xticks(ticks := [0.25, 0.5, 1, 2, 4, 8], map(str, ticks))
     axes.minorticks_off()
     axes.invert_yaxis()
@@ -107,10 +113,10 @@ def models(args: argparse.Namespace) -> None:
     for path in sorted(args.models.glob("*/case.json")):
         if path.parent.name in (args.only or [path.parent.name]):
             case = json.loads(path.read_text()) | {"folder": str(path.parent)}
-            found = race(case, ["graph", "jaxops"], args.rounds)
-            if "graph" in found:
-                ratios = [_ratios(found, ["jaxops"], figure)[0] for figure in ("steady", "first", "memory")]
-                rows.append([path.parent.name, 1e3 * found["graph"].steady, *ratios])
+            found = race(case, [*GRAPH, "jaxops"], args.rounds)
+            if _fastest(found, GRAPH):
+                ratios = [*_ratios(found, ["jaxops"]), *_start(found)]
+                rows.append([path.parent.name, _milliseconds(found), *ratios])
     medians = [statistics.median(x for x in column if x != "-") for column in list(zip(*rows))[2:]]
     head = ["jaxops over graph mode", "graph (ms)", "Time per call", "Time to first result", "Peak memory"]
     table(head, [*rows, ["median", "", *medians]])

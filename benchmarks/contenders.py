@@ -165,7 +165,7 @@ CONTENDERS = {
     "jaxops": loaded_signature,
     "jaxops jit": converted,
     "by hand": by_hand,
-    "graph": graph_mode,
+    "graph, oneDNN": graph_mode,
     "graph, no oneDNN": graph_mode,
     "jit_compile": jit_compile,
     "tf2jax": with_tf2jax,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,11 @@ import numpy as np
 from benchmarks.contenders import Case
 
 TURN_SECONDS = 0.1
+SLOW_SECONDS = 2.0  # a call this long is timed once: without AVX-512, oneDNN can take a minute for ResNet50
+_ONEDNN = {
+    "graph, oneDNN": {"TF_ENABLE_ONEDNN_OPTS": "1"},
+    "graph, no oneDNN": {"TF_ENABLE_ONEDNN_OPTS": "0"},
+}
 
 
 @dataclass
@@ -48,6 +54,19 @@ def _agree(path: str, reference: str) -> bool:
         )
 
 
+def _take_turns(processes: dict[str, subprocess.Popen[str]], results: dict[str, Result], rounds: int) -> None:
+    counts, order = dict[str, int](), random.Random(0)
+    for name, process in processes.items():
+        if (seconds := _ask(process, 1)) > SLOW_SECONDS:
+            results[name].turns = [seconds] * rounds
+        else:
+            counts[name] = max(1, int(TURN_SECONDS / _ask(process, 3)))
+    for _ in range(rounds):
+        for name in order.sample(list(counts), len(counts)):  # so that none always follows the same other
+            results[name].turns.append(_ask(processes[name], counts[name]))
+            time.sleep(0.02)  # its threads spin for a while
+
+
 def race(case: Case, names: Sequence[str], rounds: int, expected: str | None = None) -> dict[str, Result]:
     """The results of those that run and agree with the outputs in `expected`, or with the first that runs."""
     results, processes = dict[str, Result](), {}
@@ -55,7 +74,7 @@ def race(case: Case, names: Sequence[str], rounds: int, expected: str | None = N
         for name in names:
             settings = {
                 "TF_CPP_MIN_LOG_LEVEL": "3",
-                "TF_ENABLE_ONEDNN_OPTS": str(int("no oneDNN" not in name)),
+                **_ONEDNN.get(name, {}),
                 "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share a GPU
             }
             command = [
@@ -81,9 +100,5 @@ def race(case: Case, names: Sequence[str], rounds: int, expected: str | None = N
                 results[name], processes[name] = Result(first, int(memory)), process
             elif memory:
                 print(f"{name} gives other outputs on {case['folder']}", file=sys.stderr)
-        counts = {name: max(1, int(TURN_SECONDS / _ask(process, 3))) for name, process in processes.items()}
-        for _ in range(rounds):
-            for name, process in processes.items():
-                results[name].turns.append(_ask(process, counts[name]))
-                time.sleep(0.02)  # its threads spin for a while
+        _take_turns(processes, results, rounds)
     return results
