@@ -14,10 +14,10 @@ from jaxops.compiler import ir
 from jaxops.compiler.analysis import large_constants
 from jaxops.compiler.evaluate import evaluate, run_nodes
 from jaxops.compiler.gating import Gate
-from jaxops.compiler.numerics import matmul_precision
+from jaxops.compiler.numerics import compiler_options, matmul_precision
 from jaxops.compiler.packing import CellKind, Layout, Opaque, Packer, unpack
 from jaxops.compiler.partition import Part, owned_cells, written_cells
-from jaxops.errors import OpError
+from jaxops.errors import FailedPreconditionError, OpError
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context, NeedsHost
 from jaxops.kernels.store import Store
@@ -80,6 +80,13 @@ def _is_plain(value: Any) -> bool:
     return value.dtype.kind != "O" if type(value) is np.ndarray else isinstance(value, jax.Array)
 
 
+def _refuse_if_traced(results: list[Any]) -> None:
+    if any(map(is_traced, results)):
+        raise FailedPreconditionError(
+            "a Session or signature cannot run inside jax.jit or a JAX loop; use jaxops.convert there"
+        ) from None
+
+
 class DeviceStage:
     def __init__(self, part: Part, store: Store) -> None:
         self.part, self.store = part, store
@@ -106,7 +113,9 @@ class DeviceStage:
         if store.placement is None and all(most < 0 for most in self._keyed):
             positions = tuple(at for at, donates in enumerate(self._donates) if donates)
             self._plain = _Given((None,) * len(part.inputs), (None,) * len(self._cells), (), positions)
-        self._jitted = jax.jit(self._traced, static_argnums=0, donate_argnums=1)
+        self._jitted = jax.jit(
+            self._traced, static_argnums=0, donate_argnums=1, compiler_options=compiler_options()
+        )
 
     @functools.cached_property
     def _constant_arrays(self) -> list[Any]:
@@ -122,7 +131,8 @@ class DeviceStage:
             if is_traced(value):
                 return value
             # What was read from a file cannot change, so a CPU may use it where it lies.
-            return jax.device_put(value, may_alias=False if value.flags.writeable else None)
+            with jax.ensure_compile_time_eval():  # it is kept, so it must be no caller's tracer
+                return jax.device_put(value, may_alias=False if value.flags.writeable else None)
         return placement.everywhere(value) if name in self._streams else placement.variable(name, value)
 
     def takes_arrays(self, inputs: Sequence[Any]) -> bool:
@@ -138,8 +148,13 @@ class DeviceStage:
                 given, kept = self._plain, inputs + read
             else:
                 given, written, kept = self._pack(inputs, heap)
-            made, results, olds, code = self._jitted(given, written, kept, self._constant_arrays)
+            try:
+                made, results, olds, code = self._jitted(given, written, kept, self._constant_arrays)
+            except ValueError:  # a jit with options cannot be nested
+                _refuse_if_traced([jax.numpy.zeros(())])
+                raise
             # All that can be is done while the program runs.
+            _refuse_if_traced(results[:1])
             if made.is_plain:
                 for cell, content in zip(self._written, results):
                     cell.content = content

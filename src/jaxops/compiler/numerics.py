@@ -1,6 +1,7 @@
-"""The numeric settings under which graphs are traced."""
+"""The numeric settings under which graphs are traced and compiled."""
 
 import contextlib
+import os
 from typing import Any
 
 import jax
@@ -10,3 +11,11 @@ def matmul_precision(precision: str | None = None) -> contextlib.AbstractContext
     """Full float32 on every device, unless the caller or JAX's own setting asks for less."""
     chosen = precision or getattr(jax.config, "jax_default_matmul_precision")  # noqa: B009 (it is untyped)
     return jax.default_matmul_precision(chosen or "highest")
+
+
+def compiler_options() -> dict[str, Any]:
+    """For a program that jaxops itself runs. Unless it is asked, XLA uses half of an AVX-512 register."""
+    option = "xla_cpu_prefer_vector_width"
+    if jax.default_backend() != "cpu" or option in os.getenv("XLA_FLAGS", ""):
+        return {}
+    return {option: 512}

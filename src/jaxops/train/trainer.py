@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from jaxops.compiler.numerics import compiler_options
 from jaxops.compiler.sharding import MeshLike, Rules
 from jaxops.errors import InvalidArgumentError
 from jaxops.formats.access import PathLike
@@ -67,7 +68,7 @@ class Trainer:
             jax.jit(lambda p: self._pinned(optimizer.init(p)))(self.state.params)
         )
         self.steps = 0
-        self._step = jax.jit(self._update, donate_argnums=(0, 1))
+        self._step = jax.jit(self._update, donate_argnums=(0, 1), compiler_options=compiler_options())
 
     def _pinned(self, tree: Any) -> Any:
         """With each array sharded by the name that it has in its dict, so that slots go with their params."""

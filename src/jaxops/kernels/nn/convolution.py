@@ -63,6 +63,7 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
     if not grouped and window.volume == math.prod(window.strides) == 1:
         return window.padded(x) @ filter.reshape(filter.shape[-2:])  # on a CPU, two to three times as fast
     depthwise = grouped and filter.shape[-2] == 1 and x.ndim == 4
+    on_cpu: Callable[[Window, Array, Array], Array]
     if depthwise and window.volume <= LARGEST_FILTER and not is_integer(x):
         on_cpu = depthwise_on_cpu
     elif not grouped and suits_winograd(window, x, filter):

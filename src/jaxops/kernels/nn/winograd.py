@@ -19,7 +19,7 @@ _FEWEST_CHANNELS = 64
 # A transformed tile is four times as large, so the batch is taken in steps of about this many.
 _TILES_AT_ONCE = 1024
 
-_SPREAD = np.float32([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+_SPREAD = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 
 
 def _tiles(window: Window) -> list[int]:
