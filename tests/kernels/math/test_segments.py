@@ -36,6 +36,26 @@ test_unsorted = table(
     row("UnsortedSegmentSum", data=data, segment_ids=unsorted, num_segments=2).fails(),
 )
 
+wide = floats(5, 2, 8)
+test_far_more_segments_than_rows = table(
+    row("UnsortedSegmentSum", data=wide, segment_ids=[49, -1, 0, 49, 7], num_segments=50).grad(),
+    row("UnsortedSegmentSum", data=wide, segment_ids=np.int64([3, 3, -(2**40), 3, 0]), num_segments=50),
+    row("UnsortedSegmentSum", data=ints(5, 16), segment_ids=[-1] * 5, num_segments=50),
+    row("UnsortedSegmentSum", data=wide * np.float32(np.inf), segment_ids=[9, -2, 1, 9, 7], num_segments=50),
+    row("UnsortedSegmentSum", data=wide, segment_ids=[50, 1, 0, 49, 7], num_segments=50).fails(),
+    row("SparseSegmentMeanGrad", grad=wide[:3], **sparse, output_dim0=50),
+)
+
+
+def test_only_a_cpu_looks_up_the_sums_of_few_rows():
+    def total(data, ids):
+        return raw_ops.UnsortedSegmentSum(data=data, segment_ids=ids, num_segments=50)
+
+    traced = jax.jit(total).trace(wide, np.int32(unsorted))
+    programs = [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cpu", "tpu")]
+    assert ["stablehlo.gather" in program for program in programs] == [True, False]
+
+
 test_sparse = table(
     *[row(f"SparseSegment{kind}", data=data, **sparse).grad() for kind in SPARSE_KINDS],
     *[

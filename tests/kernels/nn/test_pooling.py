@@ -9,6 +9,7 @@ nan, inf = np.nan, np.inf
 SAME = {"ksize": [1, 3, 2, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 LARGE = {"ksize": [1, 6, 5, 1], "strides": [1, 2, 1, 1], "padding": "SAME"}
 VOLUME = {"ksize": [1, 2, 3, 2, 1], "strides": [1, 1, 2, 2, 1], "padding": "SAME"}
+TILES = {"ksize": [1, 2, 3, 1], "strides": [1, 2, 3, 1], "padding": "VALID"}
 TRIPLES = {"ksize": [1, 1, 3, 1], "strides": [1, 1, 1, 1], "padding": "VALID"}
 x, dy = floats(2, 5, 4, 2), floats(2, 3, 4, 2)
 x3, dy3 = floats(1, 3, 4, 3, 2).round(), floats(1, 3, 2, 2, 2)
@@ -61,6 +62,9 @@ test_maximum = table(
     row("MaxPool", input=x, ksize=[1, 2, 1, 2], strides=[1, 1, 1, 2], padding="SAME").fails(),
     row("MaxPool", input=x, data_format="NCHW", **FIRST).like(channels_first(tf.nn.max_pool2d)).grad(),
     row("MaxPool", input=floats(1, 2, 5, 4, 4), data_format="NCHW_VECT_C", **FIRST).like(vectorised),
+    row("MaxPool", input=tied, **TILES).grad(),
+    row("MaxPool", input=tied, **TILES | {"padding": "SAME"}).grad(),
+    row("MaxPool", input=odd, **TRIPLES | {"strides": [1, 1, 3, 1]}).grad(),
     row("MaxPoolV2", input=x, **SAME),
     row("MaxPool3D", input=x3, **VOLUME).grad(),
     row("MaxPool3D", input=x3, **VOLUME | {"ksize": [1, 3, 4, 3, 1]}).grad(),

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Static, check, is_known, kernel, namespace, require
@@ -17,6 +18,8 @@ from jaxops.kernels.math.numbers import bounds, is_integer, widened
 Reducer = Callable[[Array, Array, int], Array]
 
 _UFUNCS = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
+# A CPU looks sums up if there are this many segments for each row, and this many elements in a row.
+_SPARSE, _WIDE = 8, 16
 
 
 def _combined(how: str, initial: Any, data: Array, ids: Array, count: int) -> Array:
@@ -33,7 +36,33 @@ def _combined(how: str, initial: Any, data: Array, ids: Array, count: int) -> Ar
 
 def segment_sum(data: Array, ids: Array, count: int) -> Array:
     """The sum of the rows with each id in [0, count). Rows with any other id are dropped."""
-    return _combined("add", 0, widened(data), ids, count)
+    data = widened(data)
+
+    def scattered(data: Array, ids: Array) -> Array:
+        return _combined("add", 0, data, ids, count)
+
+    if is_known(data, ids) or not data.size or count < _SPARSE * len(ids) or data.size < _WIDE * len(ids):
+        return scattered(data, ids)
+
+    @derivatives(lambda tangent, sums, data, ids: scattered(tangent, ids), None)
+    def summed(data: Array, ids: Array) -> Array:
+        return lax.platform_dependent(
+            data, ids, cpu=lambda *args: _looked_up(*args, count), default=scattered
+        )
+
+    return summed(data, ids)
+
+
+def _looked_up(data: Array, ids: Array, count: int) -> Array:
+    """Each sum is made in the place of its segment's first row, and the result reads them by a table.
+
+    XLA fuses that into whatever uses the result, where a scatter would first fill it all with zeros.
+    """
+    limits.check_tensor_size((count, *data.shape[1:]), data.dtype.itemsize)
+    ids, spare = saturated(ids, count), len(ids)
+    firsts = _combined("min", spare, jnp.arange(spare, dtype=np.int32), ids, count)
+    places = firsts.at[ids].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+    return _combined("add", 0, data, places, spare + 1).at[firsts].get(mode="promise_in_bounds")
 
 
 def segment_max(data: Array, ids: Array, count: int, finite: bool = True) -> Array:

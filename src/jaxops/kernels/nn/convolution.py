@@ -51,7 +51,13 @@ def _by_patches(window: Window, x: Array, filter: Array) -> Array:
     """One matrix product. It pays where the patches copy nothing twice, or are smaller than the filter."""
     padded = window.padded(x)
     patches = jnp.concatenate([window.tap(padded, number) for number in range(window.volume)], -1)
-    return patches @ filter.reshape(-1, filter.shape[-1])
+    # With more axes than a matrix has, XLA would transpose the cotangent for the filter's gradient.
+    product = patches.reshape(-1, patches.shape[-1]) @ filter.reshape(-1, filter.shape[-1])
+    return product.reshape(*patches.shape[:-1], -1)
+
+
+def _pointwise(window: Window, x: Array, filter: Array) -> Array:
+    return window.padded(x) @ filter.reshape(filter.shape[-2:])
 
 
 def convolve(window: Window, x: Array, filter: Array) -> Array:
@@ -60,8 +66,7 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
     if not x.size or 0 in shape:
         return jnp.zeros(shape, x.dtype)
     grouped = x.shape[-1] > filter.shape[-2]
-    if not grouped and window.volume == math.prod(window.strides) == 1:
-        return window.padded(x) @ filter.reshape(filter.shape[-2:])  # on a CPU, two to three times as fast
+    pointwise = not grouped and window.volume == math.prod(window.strides) == 1
     depthwise = grouped and filter.shape[-2] == 1 and x.ndim == 4
     on_cpu: Callable[[Window, Array, Array], Array]
     if depthwise and window.volume <= LARGEST_FILTER and not is_integer(x):
@@ -74,7 +79,7 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
         on_cpu = _by_planes
     else:
         return _by_xla(window, x, filter)
-    elsewhere = functools.partial(_by_xla, window)
+    elsewhere = functools.partial(_pointwise if pointwise else _by_xla, window)
     return lax.platform_dependent(x, filter, cpu=functools.partial(on_cpu, window), default=elsewhere)
 
 

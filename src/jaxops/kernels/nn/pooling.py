@@ -114,10 +114,16 @@ def _maximum(window: Window, x: Array) -> Array:
 
 
 def _argmax(window: Window, x: Array) -> Array:
-    """The flat index of each window's first maximum. A NaN counts only if it comes first."""
+    """The flat index of each window's first maximum."""
     shape = window.output_shape(len(x), x.shape[-1])
     if not x.size or 0 in shape:
         return jnp.zeros(shape, np.int32)
+    return window.flat_indices(_first_maxima(window, x))
+
+
+def _first_maxima(window: Window, x: Array) -> Array:
+    """The number of each window's first maximum. A NaN counts only if it comes first."""
+    shape = window.output_shape(len(x), x.shape[-1])
     first: Array = 0  # the number of each window's first element that is no padding
     for corner, size in zip(window.corners(), window.sizes):
         first = first * size + (-corner).clip(0)
@@ -128,7 +134,15 @@ def _argmax(window: Window, x: Array) -> Array:
         better = (value > best[0]) | (first == number)
         return jnp.where(better, value, best[0]), jnp.where(better, number, best[1])
 
-    return window.flat_indices(window.fold(step, (jnp.zeros(shape, x.dtype), jnp.zeros(shape, np.int32)))[1])
+    return window.fold(step, (jnp.zeros(shape, x.dtype), jnp.zeros(shape, np.int32)))[1]
+
+
+def _picked_from_tiles(window: Window, x: Array, tangent: Array) -> Array:
+    """For windows that tile an image with no overlap or padding. Transposed, this needs no scatter."""
+    (tall, wide), (down, across) = window.sizes, window.outputs
+    tiles = tangent[:, : down * tall, : across * wide].reshape(len(x), down, tall, across, wide, -1)
+    numbers = np.arange(window.volume, dtype=np.int32).reshape(tall, 1, wide, 1)
+    return jnp.where(_first_maxima(window, x)[:, :, None, :, None] == numbers, tiles, 0).sum((2, 4))
 
 
 def _tangent(window: Window, tangent: Array, y: Array, x: Array) -> Array:
@@ -151,7 +165,9 @@ def _tangent(window: Window, tangent: Array, y: Array, x: Array) -> Array:
     def by_xla(x: Array, tangent: Array) -> Array:  # in forward mode, a tie may go to a later element
         return jax.jvp(functools.partial(_by_xla, window, lax.max, -np.inf), (x,), (tangent,))[1]
 
-    return lax.platform_dependent(x, tangent, cpu=gathered, default=by_xla)
+    tiled = window.sizes == window.strides and not any(map(any, window.pads))
+    on_cpu = functools.partial(_picked_from_tiles, window) if tiled else gathered
+    return lax.platform_dependent(x, tangent, cpu=on_cpu, default=by_xla)
 
 
 def _across_channels(x: Array, ksize: Ints, strides: Ints) -> Array:
