@@ -1,5 +1,6 @@
 """Reductions over the rows that share a segment id."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -46,14 +47,12 @@ def segment_sum(data: Array, ids: Array, count: int) -> Array:
 
     @derivatives(lambda tangent, sums, data, ids: scattered(tangent, ids), None)
     def summed(data: Array, ids: Array) -> Array:
-        return lax.platform_dependent(
-            data, ids, cpu=lambda *args: _looked_up(*args, count), default=scattered
-        )
+        return lax.platform_dependent(data, ids, cpu=functools.partial(_looked_up, count), default=scattered)
 
     return summed(data, ids)
 
 
-def _looked_up(data: Array, ids: Array, count: int) -> Array:
+def _looked_up(count: int, data: Array, ids: Array) -> Array:
     """Each sum is made in the place of its segment's first row, and the result reads them by a table.
 
     XLA fuses that into whatever uses the result, where a scatter would first fill it all with zeros.
