@@ -30,7 +30,7 @@ from jaxops.kernels.store import Store
 
 @contextlib.contextmanager
 def without_gc() -> Iterator[None]:
-    """Lowering makes many objects and frees none, so collections only make it superlinear."""
+    """Lowering and tracing make many objects and free none, so collections only make them superlinear."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

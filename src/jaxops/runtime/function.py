@@ -13,7 +13,7 @@ from jaxops.compiler import validate
 from jaxops.compiler.analysis import large_constants
 from jaxops.compiler.evaluate import evaluate
 from jaxops.compiler.ir import Program
-from jaxops.compiler.lower import lower
+from jaxops.compiler.lower import lower, without_gc
 from jaxops.compiler.numerics import matmul_precision
 from jaxops.compiler.partition import owned_cells
 from jaxops.compiler.parts import Part, Replacements
@@ -182,7 +182,7 @@ class Function:
             max_iterations=options.max_iterations,
         )
         try:
-            with context.active(), matmul_precision(self._precision):
+            with context.active(), matmul_precision(self._precision), without_gc():
                 results = evaluate(self._program, inputs)
         except NeedsHost:
             self._lowered([isinstance(value, np.ndarray) for value in inputs])  # it may have more to say
