@@ -18,10 +18,6 @@ from benchmarks.contenders import Case
 
 TURN_SECONDS = 0.1
 SLOW_SECONDS = 2.0  # a call this long is timed once: without AVX-512, oneDNN can take a minute for ResNet50
-_ONEDNN = {
-    "graph, oneDNN": {"TF_ENABLE_ONEDNN_OPTS": "1"},
-    "graph, no oneDNN": {"TF_ENABLE_ONEDNN_OPTS": "0"},
-}
 
 
 @dataclass
@@ -74,7 +70,7 @@ def race(case: Case, names: Sequence[str], rounds: int, expected: str | None = N
         for name in names:
             settings = {
                 "TF_CPP_MIN_LOG_LEVEL": "3",
-                **_ONEDNN.get(name, {}),
+                "TF_ENABLE_ONEDNN_OPTS": str(int("no oneDNN" not in name)),
                 "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # the contenders share a GPU
             }
             command = [
