@@ -25,13 +25,15 @@ def test_a_session_gives_what_the_default_options_give():
 
 @pytest.mark.parametrize("flags", ["", "--xla_cpu_prefer_vector_width=256"], ids=["options", "none"])
 @pytest.mark.parametrize("earlier", [0, 3])
-def test_a_run_inside_jit_is_refused_and_changes_nothing(flags, earlier, monkeypatch):
+@pytest.mark.parametrize("mesh", [None, "data"])
+def test_a_run_inside_jit_is_refused_and_changes_nothing(flags, earlier, mesh, monkeypatch):
     def build():
         counter = tf.Variable(np.zeros(300, np.float32))
-        return counter.initializer, tf.identity(counter.assign_add(tf.exp(counter * 0)))
+        step = tf.reduce_max(tf.exp(counter[0] * 0 * floats(300, 300)), 0)  # the Session keeps this constant
+        return counter.initializer, tf.identity(counter.assign_add(step))
 
     graph, (initialise, add) = built(build)
-    with jaxops.Session(graph) as session:
+    with jaxops.Session(graph, mesh=mesh) as session:
         session.run(initialise)
         monkeypatch.setenv("XLA_FLAGS", flags)
         for _ in range(earlier):
