@@ -12,7 +12,7 @@ from jax import lax
 from jaxops import limits
 from jaxops.errors import OutOfRangeError
 from jaxops.kernels import Array, Static, check, kernel, namespace, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape, scalar
+from jaxops.kernels.array.arguments import places, require_rank, require_same_shape, scalar
 from jaxops.kernels.image.interpolation import as_rounded
 from jaxops.schema.opdefs import Attrs
 
@@ -106,15 +106,15 @@ def _select(
 
     def take_best(state: Any) -> Any:
         number, found, live, tops, taken = state
-        kind = jnp.argmax(tops).astype(np.int32)
+        kind = lax.argmax(tops, 0, np.int32)
         row, sides = live[kind], extents[kind % len(extents)]
-        best = jnp.argmax(row).astype(np.int32)
+        best = lax.argmax(row, 0, np.int32)
         found = tuple(part.at[number].set(new) for part, new in zip(found, (kind, best, row[best])))
         iou = _iou(sides[:, best], sides)
         rest = jnp.where(iou.astype(scores.dtype) > threshold, -np.inf, row)
         if sigma is not None:
             rest = jnp.where(sigma > 0, _decayed(row, iou, sigma), rest)
-        rest = jnp.where((rest > floor) & (jnp.arange(len(row)) != best), rest, -np.inf)
+        rest = jnp.where((rest > floor) & (places(len(row), jnp) != best), rest, -np.inf)
         top = jnp.where(taken[kind] + 1 < per_class, rest.max(), -np.inf)
         return number + 1, found, live.at[kind].set(rest), tops.at[kind].set(top), taken.at[kind].add(1)
 
@@ -214,7 +214,7 @@ def _detections(
 ) -> Any:
     """One image's selected boxes, their scores and classes, and their number."""
     classes, indices, _, number = _select(boxes, scores, per_class, count, threshold, floor)
-    valid = jnp.arange(count) < number
+    valid = places(count, jnp) < number
     if not scores.size:
         return jnp.zeros((count, 4), boxes.dtype), jnp.zeros(count, scores.dtype), classes, number
     chosen = jnp.where(valid[:, None], boxes[classes % len(boxes), indices], 0)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, namespace, require
-from jaxops.kernels.array.arguments import require_rank
+from jaxops.kernels.array.arguments import as_index, index_dtype, places, require_rank
 from jaxops.kernels.math.segments import given_count
 from jaxops.kernels.ragged.partitions import check_splits
 from jaxops.kernels.sparse.counting import dense_counts
@@ -17,7 +17,7 @@ from jaxops.kernels.values import to_host
 def _rows(splits: Array, count: int) -> Array:
     """The row of each value."""
     xp = namespace(splits)
-    return xp.searchsorted(splits, xp.arange(count), side="right") - 1
+    return xp.searchsorted(as_index(splits, count), places(count, xp), side="right") - 1
 
 
 @kernel("RaggedBincount")
@@ -35,7 +35,7 @@ def _placed(kind: str, partition: Array, count: int, height: int) -> tuple[Array
     if kind == "ROW_SPLITS":
         check_splits(partition, count, exact=False)
         rows = _rows(partition, count)
-        return rows, xp.where(rows < height, xp.arange(count) - partition[rows], -1)
+        return rows, xp.where(rows < height, places(count, xp) - as_index(partition, count)[rows], -1)
     check((partition >= 0) & (partition < height), "the row id {} is not in [0, {})", partition, height)
     check(
         partition[1:] >= partition[:-1],
@@ -43,7 +43,8 @@ def _placed(kind: str, partition: Array, count: int, height: int) -> tuple[Array
         partition[1:],
         partition[:-1],
     )
-    return partition, xp.arange(count) - xp.searchsorted(partition, partition)
+    rows = as_index(partition, height)
+    return rows, places(count, xp) - xp.searchsorted(rows, rows)
 
 
 @kernel("RaggedTensorToTensor")
@@ -90,20 +91,21 @@ def to_tensor(
     # Level by level, where each item goes in the flattened result; -1 if it is cut off.
     outer = [max(height, 0) if dims[0] < 0 else dims[0]]
     limits.check_tensor_size([height], 8)
-    places = np.where(np.arange(height) < outer[0], np.arange(height), -1)
+    spots = np.where(np.arange(height) < outer[0], np.arange(height), -1)
     counts = [*(len(p) - (kind == "ROW_SPLITS") for kind, p in zip(kinds, partitions)), len(values)]
     for level, (kind, partition) in enumerate(zip(kinds, partitions), 1):
         count = counts[level] if kind == "ROW_SPLITS" else len(partition)
-        rows, columns = _placed(kind, partition, count, len(places))
+        rows, columns = _placed(kind, partition, count, len(spots))
         outer.append(int(to_host(columns).max(initial=-1)) + 1 if dims[level] < 0 else dims[level])
         limits.check_tensor_size([*outer, *inner], values.dtype.itemsize)
-        known = namespace(places, rows)
-        parents = known.append(places, -1)[rows]
-        places = known.where(
+        known = namespace(spots, rows)
+        spots = spots.astype(np.int64 if known is np else index_dtype(math.prod(outer)))
+        parents = known.append(spots, spots.dtype.type(-1))[rows]
+        spots = known.where(
             (parents >= 0) & (columns >= 0) & (columns < outer[-1]), parents * outer[-1] + columns, -1
         )
     require(
-        len(places) <= len(values),
-        f"the partitions describe {len(places)} values, but there are {len(values)}",
+        len(spots) <= len(values),
+        f"the partitions describe {len(spots)} values, but there are {len(values)}",
     )
-    return scattered(values[: len(places)], places, math.prod(outer), background).reshape(*outer, *inner)
+    return scattered(values[: len(spots)], spots, math.prod(outer), background).reshape(*outer, *inner)

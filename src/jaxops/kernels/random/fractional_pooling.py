@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxops.errors import UnimplementedError
 from jaxops.kernels import Array, Cell, Shaped, Static, check, kernel, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape, sizes, zeros
+from jaxops.kernels.array.arguments import as_index, places, require_rank, require_same_shape, sizes, zeros
 from jaxops.kernels.math.numbers import is_integer
 from jaxops.kernels.random.philox import block, skipped, unit_double
 from jaxops.kernels.random.shuffling import permutation
@@ -23,16 +23,16 @@ def _edges(stream: Array, size: int, regions: int, pseudo_random: bool) -> Array
     """Where each region of an axis starts, and the last one ends. Their lengths differ by at most 1."""
     length, longer = divmod(size, regions)
     if not pseudo_random:
-        return jnp.append(0, jnp.cumsum(length + (permutation(stream, regions) < longer)))
+        return jnp.pad(jnp.cumsum((permutation(stream, regions) < longer) + np.int32(length)), (1, 0))
     ratio = size / regions
     most = min((length + 2) / ratio - 1, (size + 1 - length) / ratio - regions + 1)
     shift = unit_double(*block(stream, np.uint32(0))[:2]) * most
-    inner = jnp.ceil(ratio * (jnp.arange(1, regions) + shift)).astype(int) - 1
-    return jnp.concatenate([jnp.zeros(1, int), inner, jnp.full(1, size)])
+    inner = jnp.ceil(ratio * (places(regions, jnp)[1:] + shift)).astype(np.int32) - 1
+    return jnp.pad(inner, 1, constant_values=(0, size))
 
 
 def _regions(edges: Array, size: int) -> Array:
-    return jnp.searchsorted(edges, jnp.arange(size), side="right") - 1
+    return jnp.searchsorted(edges, places(size, jnp), side="right") - 1
 
 
 def _sum_along(x: Array, edges: Array, overlapping: bool) -> Array:
@@ -117,6 +117,7 @@ def _backward(pool: Any, x: Array, grad: Array, rows: Array, columns: Array, ove
         require_same_shape(edges.shape, (grad.shape[axis] + 1,), f"{name}_pooling_sequence")
         ok = (edges[:-1] >= 0) & (edges[:-1] < x.shape[axis]) & (edges[:-1] <= edges[1:])
         check(ok, name + "_pooling_sequence{at} = {} does not start a region of the input", edges[:-1])
+    rows, columns = as_index(rows, x.shape[1]), as_index(columns, x.shape[2])
     dtype = device_dtype(np.float64) if is_integer(grad) else grad.dtype
     pullback = jax.vjp(lambda x: pool(x, rows, columns, overlapping), x.astype(dtype))[1]
     return pullback(grad.astype(dtype))[0]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, Offset, check, is_known, kernel, namespace, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape
+from jaxops.kernels.array.arguments import places, require_rank, require_same_shape
 from jaxops.kernels.math.derivatives import derivatives
 
 
@@ -16,10 +16,10 @@ def _rows(indices: Array, values: Array, batch: int) -> Array:
     """The example to which each label belongs."""
     require_rank(values, "labels_values", 1, 1)
     require_same_shape(indices.shape, (len(values), 2), "labels_indices")
-    rows, places = indices[:, 0], indices[:, 1]
-    inside = (rows >= 0) & (rows < batch) & (places >= 0)
+    rows, columns = indices[:, 0], indices[:, 1]
+    inside = (rows >= 0) & (rows < batch) & (columns >= 0)
     check(inside, "labels_indices{at} = {} is outside a batch of {}", indices, batch)
-    ordered = (rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (places[1:] > places[:-1]))
+    ordered = (rows[1:] > rows[:-1]) | ((rows[1:] == rows[:-1]) & (columns[1:] > columns[:-1]))
     check(ordered, "labels_indices must be in order and distinct, but {} is not", indices[1:])
     return rows.astype(np.int32)
 
@@ -36,8 +36,8 @@ def _states(
 ) -> tuple[Array, Array]:
     """Each example's labels with a blank on both sides of each, and the number of its labels."""
     counts = _counts(rows, kept, batch)
-    places = jnp.cumsum(kept, dtype=np.int32) - 1 - (jnp.cumsum(counts) - counts)[rows]
-    columns = 2 * jnp.where(kept, places, width) + 1
+    ranks = jnp.cumsum(kept, dtype=np.int32) - 1 - (jnp.cumsum(counts) - counts)[rows]
+    columns = 2 * jnp.where(kept, ranks, width) + 1
     return jnp.full((batch, 2 * width + 1), blank, np.int32).at[rows, columns].set(
         labels, mode="drop"
     ), counts
@@ -61,7 +61,7 @@ def _loss_and_gradient(
 ) -> tuple[Array, Array]:
     log_y = jax.nn.log_softmax(logits)
     emitted = jnp.take_along_axis(log_y, states[None], 2, mode="clip")
-    times, numbers = jnp.arange(len(logits)), jnp.arange(states.shape[1])
+    times, numbers = places(len(logits), jnp), places(states.shape[1], jnp)
 
     def only(allowed: Array, log: Array = 0) -> Array:
         return jnp.where(allowed, jnp.asarray(log, logits.dtype), logits.dtype.type(-np.inf))
@@ -84,7 +84,7 @@ def _loss_and_gradient(
     total = jax.nn.logsumexp(alpha[0] + beta[0], 1)
     # Where no path spells the labels, the loss is infinite and the gradient is the softmax.
     visits = jnp.exp(alpha + beta - jnp.where(total == -np.inf, 0, total)[:, None])
-    gradient = jnp.exp(log_y).at[:, jnp.arange(len(states))[:, None], states].add(-visits, mode="drop")
+    gradient = jnp.exp(log_y).at[:, places(len(states), jnp)[:, None], states].add(-visits, mode="drop")
     return jnp.where(lengths > 0, -total, 0), jnp.where((times[:, None] < lengths)[..., None], gradient, 0)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxops.kernels import Array, NumPyLike, Static, check, kernel, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape
+from jaxops.kernels.array.arguments import as_index, require_rank, require_same_shape
 from jaxops.kernels.math.segments import given_count, segment_sum
 from jaxops.kernels.sparse.layout import DYNAMIC, Sparse, check_inside, dims_of, grouped
 
@@ -19,6 +19,7 @@ def dense_counts(
     rows: Array, height: int, values: Array, size: int, weights: Array, binary: bool, xp: NumPyLike
 ) -> Array:
     weights, values = _weights(values, weights, binary, xp), values.ravel()
+    rows, values = (as_index(xp.asarray(x), height * size) for x in (rows, values))
     bins = xp.where((values >= 0) & (values < size), rows * size + values, -1)
     counts = segment_sum(weights, bins, height * size).reshape(height, size)
     return counts > 0 if binary else counts
@@ -55,7 +56,7 @@ def sparse_bincount(
     require(dims, "the sparse tensor must have rank at least 1")
     check_inside(indices, dims)
     if len(dims) == 1:
-        return dense_counts(0, 1, values, bins, weights, binary_output, xp)[0]
+        return dense_counts(np.int32(0), 1, values, bins, weights, binary_output, xp)[0]
 
     return dense_counts(indices[:, 0], dims[0], values, bins, weights, binary_output, xp)
 

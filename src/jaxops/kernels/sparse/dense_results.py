@@ -8,12 +8,13 @@ import jax
 import numpy as np
 
 from jaxops.kernels import Array, NumPyLike, Static, check, kernel, namespace, require
-from jaxops.kernels.array.arguments import axis_in, require_rank, require_same_shape, sizes, vector
+from jaxops.kernels.array.arguments import as_index, axis_in, require_rank, require_same_shape, sizes, vector
 from jaxops.kernels.math.numbers import is_integer, widened
 from jaxops.kernels.math.segments import segment_max, segment_sum
 from jaxops.kernels.sparse.layout import (
     check_canonical,
     check_inside,
+    checked_positions,
     dims_of,
     flat_positions,
     require_sparse,
@@ -21,11 +22,6 @@ from jaxops.kernels.sparse.layout import (
     row_major,
     scattered,
 )
-
-
-def _positions(indices: Array, dims: list[int], xp: NumPyLike) -> Array:
-    """Checked positions in the flattened dense tensor, with -1 for any outside it."""
-    return xp.where(check_inside(indices, dims), flat_positions(indices, dims), -1)
 
 
 @kernel("SparseToDense")
@@ -45,14 +41,14 @@ def sparse_to_dense(
     dims = dims_of(indices, values, output_shape)
     if validate_indices:
         check_canonical(indices, dims)
-    return scattered(values, _positions(indices, dims, xp), math.prod(dims), default_value).reshape(dims)
+    return scattered(values, checked_positions(indices, dims), math.prod(dims), default_value).reshape(dims)
 
 
 @kernel("SparseTensorDenseAdd")
 def dense_add(a_indices: Array, a_values: Array, a_shape: Static, b: Array, *, xp: NumPyLike) -> Array:
     dims = dims_of(a_indices, a_values, a_shape)
     require_same_shape(b.shape, dims, "b")
-    return b + segment_sum(a_values, _positions(a_indices, dims, xp), b.size).reshape(dims)
+    return b + segment_sum(a_values, checked_positions(a_indices, dims), b.size).reshape(dims)
 
 
 @kernel("SparseTensorDenseMatMul")
@@ -69,7 +65,7 @@ def dense_matmul(
     dims = dims_of(a_indices, a_values, a_shape)
     require(len(dims) == b.ndim == 2, f"a and b must be matrices, not of shapes {dims} and {list(b.shape)}")
     step = -1 if adjoint_a else 1
-    (height, inner), (rows, columns) = dims[::step], a_indices.T[::step]
+    (height, inner), (rows, columns) = dims[::step], as_index(a_indices, max(dims)).T[::step]
     values, b = a_values.conj() if adjoint_a else a_values, b.conj().T if adjoint_b else b
     require(inner == len(b), f"a has {inner} columns, but b has {len(b)} rows")
     if not (height and b.size):
@@ -95,7 +91,7 @@ def _with_dense(
     check_inside(sp_indices, dims)
     if not (dense.size and sp_values.size):
         return sp_values
-    points = tuple(column.clip(0, size - 1) for column, size in zip(sp_indices.T, own))
+    points = tuple(column.clip(0, size - 1) for column, size in zip(as_index(sp_indices, dense.size).T, own))
     return combine(sp_values, dense.reshape(own)[points])
 
 
@@ -142,8 +138,8 @@ def _reduce(
     xp: NumPyLike,
 ) -> Array:
     dims = dims_of(input_indices, input_values, input_shape)
-    indices, shape = reduced_layout(input_indices, dims, reduction_axes, keep_dims)
-    return reduce(input_values, _positions(indices, shape, xp), math.prod(shape)).reshape(shape)
+    indices, shape = reduced_layout(as_index(input_indices, math.prod(dims)), dims, reduction_axes, keep_dims)
+    return reduce(input_values, checked_positions(indices, shape), math.prod(shape)).reshape(shape)
 
 
 kernel("SparseReduceSum")(functools.partial(_reduce, segment_sum))
@@ -171,7 +167,11 @@ def softmax_by(values: Array, rows: Array, count: int) -> Array:
 def softmax(sp_indices: Array, sp_values: Array, sp_shape: Array, *, xp: NumPyLike) -> Array:
     require(len(sp_shape) >= 2, "the sparse tensor must have rank at least 2")
     indices, values = reorder(sp_indices, sp_values, sp_shape, xp=xp)  # the result is in this order
-    return softmax_by(values, rises(indices[:, :-1]).cumsum() - 1, len(values)) if len(values) else values
+    return (
+        softmax_by(values, rises(indices[:, :-1]).cumsum(dtype=np.int32) - 1, len(values))
+        if len(values)
+        else values
+    )
 
 
 @kernel("SparseReshape")
@@ -190,7 +190,8 @@ def reshape(
         return xp.zeros((len(input_indices), len(dims)), input_indices.dtype), np.array(dims, np.int64)
     require_sparse(input_indices, None, input_shape)
     require(size, f"a sparse tensor of shape {old} cannot hold values")
-    left, columns = flat_positions(input_indices, old), []
+    # The indices are unchecked, so their products need 64 bits. It is division that a TPU is slow at.
+    left, columns = as_index(flat_positions(input_indices, old), size), []
     for dim in dims[:0:-1]:
         left, column = xp.divmod(left, dim)
         columns.append(column)
@@ -203,6 +204,6 @@ def fill_empty_rows_grad(
 ) -> tuple[Array, Array]:
     require_rank(reverse_index_map, "reverse_index_map", 1, 1)
     require_rank(grad_values, "grad_values", 1, 1)
-    places = _positions(reverse_index_map[:, None], [len(grad_values)], xp)
+    places = checked_positions(reverse_index_map[:, None], [len(grad_values)])
     uses = segment_sum(xp.ones(places.shape, np.int32), places, len(grad_values))
     return grad_values[places], xp.where(uses == 0, grad_values, grad_values.dtype.type(0)).sum()

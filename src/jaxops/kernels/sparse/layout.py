@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import Array, check, namespace, require
-from jaxops.kernels.array.arguments import require_rank, require_same_shape, sizes
+from jaxops.kernels.array.arguments import as_index, require_rank, require_same_shape, sizes
 from jaxops.kernels.values import to_device
 
 DYNAMIC = "the number of its values depends on data"
@@ -45,7 +45,7 @@ def rises(indices: Array) -> Array:
     """Whether each index vector comes strictly after the one before, in row-major order."""
     xp = namespace(indices)
     after = xp.zeros(len(indices[1:]), bool)
-    for column in indices.T[::-1]:
+    for column in reversed(list(indices.T)):
         after = (column[1:] > column[:-1]) | ((column[1:] == column[:-1]) & after)
     return xp.concatenate([xp.ones(len(indices[:1]), bool), after])
 
@@ -90,6 +90,12 @@ def flat_positions(indices: Array, dims: Sequence[int]) -> Array:
     require(fits, f"positions in the shape {list(dims)} need 64 bits; set jax_enable_x64")
     strides = np.array([math.prod(dims[axis + 1 :]) for axis in range(len(dims))]).astype(indices.dtype)
     return (indices * strides).sum(1, dtype=indices.dtype)
+
+
+def checked_positions(indices: Array, dims: Sequence[int]) -> Array:
+    """`flat_positions`, in 32 bits on the device where those suffice. One outside the shape fails, as -1."""
+    inside = check_inside(indices, dims)
+    return namespace(indices).where(inside, flat_positions(as_index(indices, math.prod(dims)), dims), -1)
 
 
 def scattered(values: Array, positions: Array, count: int, background: Array) -> Array:
