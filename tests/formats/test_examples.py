@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops import errors
-from jaxops.formats.example_scan import Irregular, Scan
+from jaxops.formats.example_scan import Irregular, scan
 from jaxops.formats.examples import find_entries, read_column
 from jaxops.schema import messages
 
@@ -41,22 +41,20 @@ def test_examples_round_trip(examples, copies):
 
 
 def scanned(records, key, dtype):
-    return [
-        part.tolist() for part in Scan(records, [b"other", *map(str.encode, KINDS), key]).column(key, dtype)
-    ]
+    others = [(kind.encode(), other) for kind, (other, _) in KINDS.items()]
+    return [part[1].tolist() for part in scan(records, ((b"other", dtype), (key, dtype), *others))]
 
 
 def read(records, key, dtype):
     return [part.tolist() for part in read_column(find_entries(records, [key])[key], dtype)]
 
 
-@given(st.lists(EXAMPLE, max_size=5))
-def test_a_scan_reads_the_same(examples):
-    records = [
-        b"",
-        *map(serialized, examples),
-        serialized({"bytes_list": [bytes(20_000)], "int64_list": range(900)}),
-    ]
+LONG = [{"bytes_list": [bytes(20_000)], "int64_list": range(900)}, {"bytes_list": [b"word"] * 50}, {}]
+
+
+@given(st.lists(EXAMPLE, max_size=5), st.sampled_from(LONG))
+def test_a_scan_reads_the_same(examples, last):
+    records = [b"", *map(serialized, [*examples, last])]
     for kind, (dtype, _) in KINDS.items():
         assert scanned(records, kind.encode(), dtype) == read(records, kind.encode(), dtype)
 
@@ -77,9 +75,8 @@ def test_a_scan_of_damaged_bytes_agrees_or_gives_up(random):
         records = [good, good[:place] + bytes([random.randrange(256)]) + good[place + 1 :]]
         for kind, (dtype, _) in KINDS.items():
             with contextlib.suppress(Irregular):
-                assert repr(scanned(records, kind.encode(), dtype)) == repr(
-                    read(records, kind.encode(), dtype)
-                )
+                found = outcome(lambda: scanned(records, kind.encode(), dtype))  # noqa: B023
+                assert found in ("refused", outcome(lambda: read(records, kind.encode(), dtype)))  # noqa: B023
 
 
 def test_numbers_that_are_not_packed():

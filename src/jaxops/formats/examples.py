@@ -8,6 +8,7 @@ Anything irregular is read again a message at a time, which also finds whom to b
 import functools
 import itertools
 import os
+import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,16 +18,24 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from jaxops.errors import InvalidArgumentError
 from jaxops.formats.ragged import splits_of
-from jaxops.formats.wire import Field, delimited, view
+from jaxops.formats.wire import INT64, Field, delimited, view
 from jaxops.schema import messages
-from jaxops.schema.tensors import object_array
+from jaxops.schema.tensors import object_array, varint
 
 FEATURES, FEATURE_LISTS = 1, 2  # the field numbers of the two maps; a SequenceExample's context is the first
 
 KINDS = {"O": ("bytes_list", 1), "f": ("float_list", 2), "i": ("int64_list", 3)}
+# A Feature with one short string or packed run starts with four bytes that follow from its type and size.
+_HEADS = {
+    letter: {size: bytes([number << 3 | 2, size - 2, 0x0A, size - 4]) for size in range(4, 130)}
+    for letter, (_, number) in KINDS.items()
+}
+_FLOATS = {4 + 4 * count: struct.Struct(f"<4x{count}f") for count in range(32)}
+_ITEMS, _INTEGERS = Field("items", 1), Field("value", 1, INT64)
 _MARKER = os.urandom(12)
 _FEW = 12  # below this many messages, joining them does not pay
 
+Wanted = tuple[tuple[bytes, np.dtype], ...]  # the key and the type of each of some features
 _Split = tuple[np.ndarray, np.ndarray]  # values, and where each row of them starts, then the end
 
 
@@ -36,6 +45,14 @@ class Column(NamedTuple):
     values: np.ndarray
     lengths: np.ndarray  # how many of the values each message has
     present: np.ndarray  # whether it has a list at all, if only an empty one
+
+
+class Columns(NamedTuple):
+    """The same for several features, with an item or a row for each."""
+
+    values: list[np.ndarray]
+    lengths: np.ndarray
+    present: np.ndarray
 
 
 @functools.cache
@@ -49,17 +66,17 @@ def _map_view(field: int) -> tuple[Any, bytes]:
 @functools.cache
 def _feature_view(number: int) -> tuple[Any, bytes]:
     """A class that gives a Feature's strings or packed runs of numbers, and a Feature with the marker."""
-    return view(Field("list", number, (Field("items", 1),))), delimited(number, delimited(1, _MARKER))
+    return view(Field("list", number, (_ITEMS,))), delimited(number, delimited(1, _MARKER))
 
 
-def _entries(record: bytes, field: int, number: int) -> dict[bytes, bytes]:
+def entries_of(record: bytes, field: int = FEATURES, number: int = 0) -> dict[bytes, bytes]:
+    """The serialised Feature or FeatureList under each key of one record."""
     try:
         entry = _map_view(field)[0].FromString(record).map.entry
-    except DecodeError:
-        entry = None
-    if entry is None or len(entry.keys) != len(entry.values):
-        raise InvalidArgumentError(f"record {number} is not a valid Example; it starts with {record[:40]!r}")
-    return dict(zip(entry.keys[:], entry.values[:]))
+        return dict(zip(entry.keys[:], entry.values[:], strict=True))
+    except (DecodeError, ValueError):
+        message = f"record {number} is not a valid Example; it starts with {record[:40]!r}"
+        raise InvalidArgumentError(message) from None
 
 
 def _joined_entries(records: Sequence[bytes], keys: list[bytes], field: int) -> list[list[Any]] | None:
@@ -88,32 +105,40 @@ def find_entries(
     wanted = list(dict.fromkeys(keys))
     found = _joined_entries(records, wanted, field) if len(records) >= _FEW else None
     if found is None:
-        maps = [_entries(record, field, number) for number, record in enumerate(records)]
+        maps = [entries_of(record, field, number) for number, record in enumerate(records)]
         found = [[entries.get(key) for entries in maps] for key in wanted]
     return dict(zip(wanted, found))
 
 
-def steps_of(feature_list: bytes | None) -> list[bytes]:
-    """The serialised Features of a FeatureList."""
+def items_in(message: bytes | None) -> list[bytes]:
+    """The serialised Features of a FeatureList, or the strings of a BytesList."""
     try:
-        return view(Field("features", 1)).FromString(feature_list or b"").features[:]
+        return view(_ITEMS).FromString(message or b"").items[:]
     except DecodeError:
-        raise InvalidArgumentError("a feature list is malformed") from None
+        raise InvalidArgumentError("a list is malformed") from None
 
 
-def packed_numbers(raw: np.ndarray, run_ends: np.ndarray, dtype: np.dtype) -> _Split | None:
-    """The numbers in packed runs of bytes, and how many come before the end of each run."""
+def packed_numbers(
+    raw: np.ndarray, sizes: np.ndarray, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The numbers in packed runs of these many bytes, and how many each run has."""
     if dtype.kind == "f":
-        return None if (run_ends & 3).any() else (raw.view("<f4"), run_ends >> 2)
-    is_last = raw < 0x80  # of a varint
-    if is_last.all():
-        return raw.astype(np.int64), run_ends
-    ends = np.concatenate([[0], is_last.nonzero()[0] + 1])
-    before, sizes = ends.searchsorted(run_ends), ends[1:] - ends[:-1]
-    if ends[-1] != len(raw) or (ends[before] != run_ends).any() or sizes.max() > 10:
+        return None if np.bitwise_or.reduce(sizes) & 3 else (raw.view("<f4"), sizes >> 2)
+    data = raw.tobytes()
+    if data.isascii():
+        return raw.astype(np.int64), sizes
+    is_last, lasts = raw < 0x80, sizes.cumsum() - 1  # of a varint, and of a run
+    if 0 in is_last.take(lasts).tobytes():
         return None
-    shifts = 7 * (np.arange(len(raw)) - ends[:-1].repeat(sizes))
-    return np.bitwise_or.reduceat((raw & 0x7F).astype(np.int64) << shifts, ends[:-1]), before
+    try:
+        numbers = np.array(view(_INTEGERS).FromString(b"\n" + varint(len(data)) + data).value, np.int64)
+    except DecodeError:
+        return None
+    if len(numbers) == len(sizes) == np.count_nonzero(sizes):
+        return numbers, np.ones(len(sizes), np.int64)
+    so_far = splits_of(is_last).take(lasts + 1)
+    so_far[1:] -= so_far[:-1].copy()
+    return numbers, so_far
 
 
 def _short_numbers(features: list[Any], dtype: np.dtype) -> _Split | None:
@@ -128,7 +153,8 @@ def _short_numbers(features: list[Any], dtype: np.dtype) -> _Split | None:
         return None
     in_run = np.ones(len(raw), bool)
     in_run[heads] = False
-    return packed_numbers(raw[in_run], splits_of(sizes - 4), dtype)
+    decoded = packed_numbers(raw[in_run], sizes - 4, dtype)
+    return decoded and (decoded[0], splits_of(decoded[1]))
 
 
 def _joined_values(features: list[Any], dtype: np.dtype) -> _Split | None:
@@ -153,15 +179,24 @@ def _joined_values(features: list[Any], dtype: np.dtype) -> _Split | None:
         splits = np.concatenate([[0], marks - np.arange(count - 1), [len(items)]])
     if dtype.kind == "O":
         return items if isinstance(items, np.ndarray) else object_array(items), splits
-    run_ends = splits_of(np.fromiter(map(len, items), np.int64, len(items)))
-    decoded = packed_numbers(np.frombuffer(b"".join(items), np.uint8), run_ends, dtype)
-    return decoded and (decoded[0], decoded[1][splits])
+    sizes = np.fromiter(map(len, items), np.int64, len(items))
+    decoded = packed_numbers(np.frombuffer(b"".join(items), np.uint8), sizes, dtype)
+    return decoded and (decoded[0], splits_of(decoded[1])[splits])
 
 
-def listed(data: bytes | None, dtype: np.dtype, row: int = 0) -> list[Any] | None:
+def listed(data: bytes | None, dtype: np.dtype, row: int = 0) -> Sequence[Any] | None:
     """The values of one Feature, or None if it has no list."""
+    if not data:
+        return None
+    if data[:4] == _HEADS[(letter := dtype.kind)].get(len(data)):  # most often it is one short value
+        if letter == "O":
+            return [data[4:]]
+        if letter == "f" and len(data) in _FLOATS:
+            return _FLOATS[len(data)].unpack(data)
+        if letter == "i" and len(data) == 5 and data[4] < 0x80:
+            return [data[4]]
     try:
-        feature = messages.Feature.FromString(data or b"")
+        feature = messages.Feature.FromString(data)
     except DecodeError:
         raise InvalidArgumentError(f"it is malformed in row {row}") from None
     kind, wanted = feature.WhichOneof("kind"), KINDS[dtype.kind][0]

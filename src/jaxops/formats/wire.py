@@ -12,7 +12,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from jaxops.schema.tensors import varint
 
 _Proto = descriptor_pb2.FieldDescriptorProto
-BYTES = _Proto.TYPE_BYTES
+BYTES, INT64 = _Proto.TYPE_BYTES, _Proto.TYPE_INT64
 
 
 class Field(NamedTuple):

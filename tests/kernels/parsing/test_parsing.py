@@ -53,7 +53,10 @@ def parse(serialized, **changes):
 test_examples = table(
     parse(EXAMPLES),
     parse(np.tile(EXAMPLES, 8)),
-    parse(strings([FULL] * 16)),
+    parse(np.tile(EXAMPLES[:3], 30)),
+    parse(strings([FULL] * 64)),
+    parse(EXAMPLES[:1]),
+    parse(strings(example(s=[b"a"] * 200, i=[5]))),
     parse(strings(FULL)),
     parse(strings(b"")),
     parse(NONE),

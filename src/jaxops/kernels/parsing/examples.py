@@ -8,7 +8,7 @@ import numpy as np
 from jaxops.errors import InvalidArgumentError
 from jaxops.formats import wire
 from jaxops.kernels import kernel, require
-from jaxops.kernels.parsing.features import FeatureLists, Features, each
+from jaxops.kernels.parsing.features import FeatureLists, Features, each, require_matching
 from jaxops.kernels.strings.elements import mapped, one
 from jaxops.schema import messages
 from jaxops.schema.messages import Message
@@ -32,8 +32,35 @@ def _keys(given: Listed) -> list[bytes]:
 
 
 def _require_names(names: np.ndarray | None, serialized: np.ndarray) -> None:
-    fits = names is None or names.size in (0, serialized.size)
-    require(fits, f"there are {serialized.size} messages, so there must be as many names, or none")
+    if names is not None and names.size not in (0, serialized.size):
+        raise InvalidArgumentError(
+            f"there are {serialized.size} messages, so there must be as many names, or none"
+        )
+
+
+def _features(
+    serialized: np.ndarray,
+    keys: tuple[Listed, Listed, Listed],
+    sparse_types: Types,
+    defaults: list[np.ndarray],
+    shapes: Shapes,
+    ragged_types: Types,
+) -> list[list[np.ndarray]]:
+    """The outputs for some sparse, dense and ragged keys."""
+    sparse, dense, ragged = map(_keys, keys)
+    require_matching(sparse, sparse_types)
+    require_matching(dense, defaults, shapes)
+    require_matching(ragged, ragged_types)
+    types = [*sparse_types, *[default.dtype for default in defaults], *ragged_types]
+    features = Features(serialized, tuple(zip(sparse + dense + ragged, types)))
+    first_ragged = len(sparse) + len(dense)
+    rows = list(map(features.ragged, range(first_ragged, len(types))))
+    return [
+        *features.sparse(len(sparse)),
+        list(map(features.dense, range(len(sparse), first_ragged), defaults, shapes)),
+        [values for values, _ in rows],
+        [splits for _, splits in rows],
+    ]
 
 
 @kernel("ParseExampleV2", host=PARSES)
@@ -50,15 +77,11 @@ def parse_example_v2(
     dense_shapes: Shapes,
 ) -> list[list[np.ndarray]]:
     _require_names(names, serialized)
-    sparse, dense, ragged = _keys(sparse_keys), _keys(dense_keys), _keys(ragged_keys)
-    features = Features(serialized, sparse + dense + ragged)
-    values, splits = each(features.ragged, 2, ragged, ragged_value_types)
-    return [
-        *each(features.sparse, 3, sparse, sparse_types),
-        *each(features.dense, 1, dense, dense_defaults, dense_shapes),
-        values,
-        splits if serialized.ndim else [row_splits[:0] for row_splits in splits],
-    ]
+    keys = sparse_keys, dense_keys, ragged_keys
+    outputs = _features(serialized, keys, sparse_types, dense_defaults, dense_shapes, ragged_value_types)
+    if not serialized.ndim:
+        outputs[-1] = [splits[:0] for splits in outputs[-1]]
+    return outputs
 
 
 @kernel("ParseExample", host=PARSES)
@@ -113,13 +136,14 @@ def parse_sequence_example_v2(
     feature_list_ragged_value_types: Types = (),
 ) -> list[list[np.ndarray]]:
     _require_names(debug_name, serialized)
-    sparse, dense, ragged = map(_keys, (context_sparse_keys, context_dense_keys, context_ragged_keys))
-    context = Features(serialized, sparse + dense + ragged)
-    outputs = [
-        *each(context.sparse, 3, sparse, context_sparse_types),
-        *each(context.dense, 1, dense, context_dense_defaults, context_dense_shapes),
-        *each(context.ragged, 2, ragged, context_ragged_value_types),
-    ]
+    outputs = _features(
+        serialized,
+        (context_sparse_keys, context_dense_keys, context_ragged_keys),
+        context_sparse_types,
+        context_dense_defaults,
+        context_dense_shapes,
+        context_ragged_value_types,
+    )
     sparse, dense, ragged = map(
         _keys, (feature_list_sparse_keys, feature_list_dense_keys, feature_list_ragged_keys)
     )

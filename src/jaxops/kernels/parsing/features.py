@@ -1,6 +1,7 @@
 """Lays the features of a batch of Examples out as dense, sparse and ragged tensors."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -10,17 +11,18 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.errors import InvalidArgumentError
-from jaxops.formats.example_scan import Irregular, Scan, is_worth_a_scan
+from jaxops.formats.example_scan import Irregular, is_worth_a_scan, scan
 from jaxops.formats.examples import (
     FEATURE_LISTS,
-    FEATURES,
-    Column,
+    Columns,
+    Wanted,
+    entries_of,
     find_entries,
+    items_in,
     listed,
     read_column,
-    steps_of,
 )
-from jaxops.formats.ragged import coordinates, padded, splits_of
+from jaxops.formats.ragged import coordinates, padded, positions, splits_of
 from jaxops.kernels import require
 from jaxops.schema.tensors import PartialShape, format_shape
 
@@ -55,113 +57,138 @@ def _defined(shape: PartialShape) -> tuple[int, ...]:
     return shape  # type: ignore[return-value]
 
 
-class _Batch:
-    """Serialised messages, a vector or a scalar. For a scalar, results lack the batch dimension."""
-
-    field: int
-
-    def __init__(self, serialized: np.ndarray, keys: Sequence[bytes]) -> None:
-        require(serialized.ndim <= 1, f"serialized must be a scalar or vector, not {list(serialized.shape)}")
-        self.shape = serialized.shape
-        self.records, self._keys = serialized.ravel().tolist(), keys
-        self._begin()
-
-    def _begin(self) -> None:
-        self.entries = find_entries(self.records, self._keys, self.field)
-
-    def _sparse(self, values: np.ndarray, *nested_lengths: np.ndarray) -> Sparse:
-        longest = [np.maximum.reduce(lengths, initial=0) for lengths in nested_lengths]
-        if longest in ([0], [1]):  # as for an optional scalar
-            indices = np.zeros((len(values), 2), np.int64)
-            indices[:, 0] = nested_lengths[0].nonzero()[0]
-        else:
-            indices = coordinates(nested_lengths)
-        shape = np.array([len(nested_lengths[0]), *longest], np.int64)
-        return (indices, values, shape) if self.shape else (indices[:, 1:], values, shape[1:])
+def _records(serialized: np.ndarray) -> list[bytes]:
+    if serialized.ndim > 1:
+        raise InvalidArgumentError(f"serialized must be a scalar or vector, not {list(serialized.shape)}")
+    return serialized.ravel().tolist()
 
 
-class Features(_Batch):
-    """The features of Examples, or the context of SequenceExamples."""
+def _of_few(records: list[bytes], wanted: Wanted) -> Columns:
+    maps = [entries_of(record).get for record in records]
+    lists = [listed(get(key), dtype) for key, dtype in wanted for get in maps]
+    count, shape = len(records), (len(wanted), len(records))
+    rows = joined = [row or () for row in lists]
+    if count > 1:
+        joined = [[*itertools.chain(*rows[at : at + count])] for at in range(0, len(rows), count)]
+    return Columns(
+        [np.array(row, dtype) for row, (_, dtype) in zip(joined, wanted)],
+        np.fromiter(map(len, rows), np.int64, len(rows)).reshape(shape),
+        np.array([row is not None for row in lists], bool).reshape(shape),
+    )
 
-    field = FEATURES
 
-    _scan: Scan | None = None
-
-    def _begin(self) -> None:
-        with contextlib.suppress(Irregular):
-            self._scan = Scan(self.records, self._keys) if is_worth_a_scan(self.records, self._keys) else None
-        if self._scan is None:
-            super()._begin()
-
-    def _column(self, key: bytes, dtype: np.dtype) -> Column:
-        if self._scan:
-            with contextlib.suppress(Irregular):
-                return self._scan.column(key, dtype)
-            if not hasattr(self, "entries"):
-                super()._begin()
+def _columns(records: list[bytes], wanted: Wanted) -> Columns:
+    """Two quick ways are tried first. The last reads anything, and names the culprit in an error."""
+    with contextlib.suppress(Irregular, InvalidArgumentError):
+        if is_worth_a_scan(records, wanted):
+            return scan(records, wanted)
+        if records:
+            return _of_few(records, wanted)
+    entries, shape = find_entries(records, [key for key, _ in wanted]), (len(wanted), len(records))
+    found = Columns([], np.empty(shape, np.int64), np.empty(shape, bool))
+    for at, (key, dtype) in enumerate(wanted):
         with _About(key):
-            return read_column(self.entries[key], dtype)
+            values, found.lengths[at], found.present[at] = read_column(entries[key], dtype)
+        found.values.append(values)
+    return found
 
-    def sparse(self, key: bytes, dtype: np.dtype) -> Sparse:
-        if self.shape == (1,):  # as a server is mostly asked
-            with _About(key):
-                values = np.array(listed(self.entries[key][0], dtype) or (), dtype)
-            indices = np.zeros((len(values), 2), np.int64)
-            if len(values) > 1:
-                indices[:, 1] = np.arange(len(values))
-            return indices, values, np.array([1, len(values)], np.int64)
-        return self._sparse(*self._column(key, dtype)[:2])
 
-    def ragged(self, key: bytes, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-        values, lengths, _ = self._column(key, dtype)
-        return values, splits_of(lengths)
+@functools.lru_cache(128)
+def _one_row(length: int, rank: int) -> tuple[np.ndarray, np.ndarray]:
+    """The indices and the shape of a sparse feature of one record, as a server is mostly asked."""
+    indices, shape = np.zeros((length, rank), np.int64), np.array([1, length][-rank:], np.int64)
+    indices[:, -1] = np.arange(length)
+    indices.flags.writeable = shape.flags.writeable = False
+    return indices, shape
 
-    def dense(self, key: bytes, default: np.ndarray, shape: PartialShape) -> np.ndarray:
+
+class Features:
+    """The features of Examples, or the context of SequenceExamples. Each goes by its place in `wanted`.
+
+    The messages are a vector or a scalar. For a scalar, results lack the batch dimension.
+    """
+
+    def __init__(self, serialized: np.ndarray, wanted: Wanted) -> None:
+        self._shape, self._count, self._wanted = serialized.shape, serialized.size, wanted
+        self._values, self._lengths, self._present = _columns(_records(serialized), wanted)
+        self._longest = np.maximum.reduce(self._lengths, 1, initial=0).tolist()
+
+    def sparse(self, count: int) -> list[list[np.ndarray]]:
+        """The indices, the values and the shapes of the first features."""
+        values, longest, rank = self._values[:count], self._longest[:count], len(self._shape) + 1
+        if not count:
+            return [[], [], []]
+        if self._count == 1 and max(longest) < 128:
+            parts = [_one_row(length, rank) for length in longest]
+            return [[part[0] for part in parts], values, [part[1] for part in parts]]
+        lengths, bounds = self._lengths[:count].ravel(), [0, *itertools.accumulate(map(len, values))]
+        indices = np.zeros((bounds[-1], rank), np.int64)
+        if max(longest) > 1:
+            cells = np.arange(len(lengths)).repeat(lengths)
+            indices[:, -1] = positions(lengths)
+        else:  # as for optional scalars
+            cells = (lengths > 0).nonzero()[0]
+        if self._shape:
+            indices[:, 0] = cells - cells // self._count * self._count
+        shapes = np.full((count, rank), self._count)
+        shapes[:, -1] = longest
+        return [[indices[start:end] for start, end in itertools.pairwise(bounds)], values, list(shapes)]
+
+    def ragged(self, at: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._values[at], splits_of(self._lengths[at])
+
+    def dense(self, at: int, default: np.ndarray, shape: PartialShape) -> np.ndarray:
         """With an unknown first dimension, rows are padded with the default. An empty default is none."""
-        column = self._column(key, default.dtype)
-        with _About(key):
+        values, size = self._values[at], self._longest[at]
+        is_even = size and len(values) == size * self._count and shape is not None and None not in shape
+        if is_even and size == math.prod(shape) and (not default.size or default.shape == shape):  # type: ignore[arg-type]
+            return values.reshape(self._shape + shape)  # type: ignore[operator]
+        with _About(self._wanted[at][0]):
             if shape and shape[0] is None:
-                return self._variable(column, default, _defined(shape[1:]))
-            return self._fixed(column, default, _defined(shape))
+                return self._variable(at, default, _defined(shape[1:]))
+            return self._fixed(at, default, _defined(shape))
 
-    def _fixed(self, column: Column, default: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        values, lengths, present = column
+    def _fixed(self, at: int, default: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        values, lengths, present = self._values[at], self._lengths[at], self._present[at]
         size = math.prod(shape)
         if default.size and default.shape != shape:
             raise InvalidArgumentError(f"its default has shape {list(default.shape)}, expected {list(shape)}")
-        if (lengths == size).all() and (size or present.all()):
-            return values.reshape(self.shape + shape)
         _require_lengths((lengths == size) | ~present, lengths, shape)
+        if present.all():
+            return values.reshape(self._shape + shape)
         require(default.size, f"it is required, but row {present.argmin()} lacks it")
         limits.check_tensor_size([len(present), size], default.itemsize)
         result = default.reshape(1, size).repeat(len(present), 0)
         result[present] = values.reshape(-1, size)
-        return result.reshape(self.shape + shape)
+        return result.reshape(self._shape + shape)
 
-    def _variable(self, column: Column, filler: np.ndarray, inner: tuple[int, ...]) -> np.ndarray:
-        values, lengths, _ = column
-        stride = math.prod(inner)
+    def _variable(self, at: int, filler: np.ndarray, inner: tuple[int, ...]) -> np.ndarray:
+        values, lengths, stride = self._values[at], self._lengths[at], math.prod(inner)
         require(filler.size == 1, f"its padding must be one value, not of shape {list(filler.shape)}")
         require(stride, f"its steps of shape {list(inner)} hold no values")
         _require_lengths(lengths % stride == 0, lengths, (None, *inner))
         rows = padded(values.reshape(-1, *inner), lengths // stride, filler.reshape(()))
-        return rows if self.shape else rows[0]
+        return rows if self._shape else rows[0]
 
 
-class FeatureLists(_Batch):
-    """The feature lists of SequenceExamples."""
+class FeatureLists:
+    """The feature lists of SequenceExamples, which are a vector or a scalar as for `Features`."""
 
-    field = FEATURE_LISTS
+    def __init__(self, serialized: np.ndarray, keys: Sequence[bytes]) -> None:
+        self.shape, self.entries = serialized.shape, find_entries(_records(serialized), keys, FEATURE_LISTS)
 
     def _steps(self, key: bytes, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The values, the number of steps in each message, and the number of values in each step."""
         with _About(key):
-            lists = list(map(steps_of, self.entries[key]))
+            lists = list(map(items_in, self.entries[key]))
             values, lengths, _ = read_column(list(itertools.chain.from_iterable(lists)), dtype)
         return values, np.fromiter(map(len, lists), np.int64, len(lists)), lengths
 
     def sparse(self, key: bytes, dtype: np.dtype) -> Sparse:
-        return self._sparse(*self._steps(key, dtype))
+        values, *nested_lengths = self._steps(key, dtype)
+        indices = coordinates(nested_lengths)
+        shape = np.array([*self.shape, *(lengths.max(initial=0) for lengths in nested_lengths)], np.int64)
+        return indices if self.shape else indices[:, 1:], values, shape
 
     def ragged(self, key: bytes, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         values, steps, lengths = self._steps(key, dtype)
@@ -178,9 +205,13 @@ class FeatureLists(_Batch):
         return (rows, steps) if self.shape else (rows[0], steps[0])
 
 
+def require_matching(*arguments: Sequence[Any]) -> None:
+    if len(set(counts := [*map(len, arguments)])) > 1:
+        raise InvalidArgumentError(f"the numbers of keys, types, shapes and defaults differ: {counts}")
+
+
 def each(layout: Any, outputs: int, *arguments: Sequence[Any]) -> list[list[Any]]:
     """Lay out each of several features, and give a list for each of the layout's outputs."""
-    counts = [len(argument) for argument in arguments]
-    require(len(set(counts)) == 1, f"the numbers of keys, types, shapes and defaults differ: {counts}")
+    require_matching(*arguments)
     results = list(map(layout, *arguments))
-    return [results] if outputs == 1 else [[result[at] for result in results] for at in range(outputs)]
+    return [[result[at] for result in results] for at in range(outputs)]
