@@ -1,7 +1,7 @@
 """TFRecord files. Each record is its length, that length's checksum, its bytes and their checksum."""
 
-import contextlib
 import functools
+import io
 import itertools
 import operator
 import struct
@@ -13,6 +13,7 @@ import numpy as np
 from jaxops.errors import DataLossError
 from jaxops.formats.access import UNCONFINED, FileAccess, PathLike
 from jaxops.formats.checksums import crc32c, masked
+from jaxops.formats.ragged import splits_of
 from jaxops.formats.streams import Reader, extended, window_bits
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
@@ -39,10 +40,22 @@ def write_records(
 
 
 @functools.lru_cache(4096)  # few lengths occur, and each needs checking only once
-def _layout(header: bytes) -> struct.Struct | None:
-    """How to read a record and its checksum, or None if the header is corrupt."""
+def _length(header: bytes) -> int | None:
+    """A record's length, or None if its header is corrupt or cut short."""
+    if len(header) < _HEADER.size:
+        return None
     length, expected = _HEADER.unpack(header)
-    return struct.Struct(f"<12x{min(length, 2**62)}sI") if masked(crc32c(header[:8])) == expected else None
+    return min(length, 2**62) if masked(crc32c(header[:8])) == expected else None
+
+
+def _split(data: bytes) -> tuple[list[bytes], np.ndarray]:
+    """The whole records that the data starts with. Also where each starts, and then where the last ends."""
+    read, records = io.BytesIO(data).read, []
+    while (length := _length(read(12))) is not None:
+        records.append(read(length))
+        read(4)
+    bounds = splits_of(np.fromiter(map(len, records), np.int64, len(records)) + 16)
+    return (records, bounds) if bounds[-1] <= len(data) else (records[:-1], bounds[:-1])
 
 
 class RecordReader(Reader):
@@ -54,11 +67,11 @@ class RecordReader(Reader):
 
     @property
     def offset(self) -> int:
-        return self._offsets[-1 - operator.length_hint(self._unread)]
+        return int(self._offsets[-1 - operator.length_hint(self._unread)])
 
     @offset.setter
     def offset(self, offset: int) -> None:
-        self._offsets, self._unread = [offset], iter(list[bytes]())
+        self._offsets, self._unread = np.array([offset]), iter(list[bytes]())
 
     def __iter__(self) -> Iterator[bytes]:
         return itertools.chain.from_iterable(self._runs())
@@ -71,18 +84,14 @@ class RecordReader(Reader):
         while data := extended(data, source, wanted):
             if len(data) < wanted:
                 raise self._damage("truncated")
-            found, ends, start, at = [], [self.offset], self.offset, 0
-            with contextlib.suppress(struct.error):  # the data ends inside a record
-                while layout := _layout(data[at : at + 12]):
-                    found.append(layout.unpack_from(data, at))
-                    at += layout.size
-                    ends.append(start + at)
-            records, stored = zip(*found) if found else ((), ())
+            records, bounds = _split(data)
+            stored = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))[bounds[1:] - 4]
             fit = masked(np.fromiter(map(checksum, records), np.int64, len(records))) == stored
             good = len(records) if fit.all() else fit.argmin()
-            self._offsets, self._unread = ends[: good + 1], iter(records[:good])
+            self._offsets, self._unread = bounds[: good + 1] + self.offset, iter(records[:good])
             yield self._unread
-            data = data[at:]
-            if good < len(records) or (len(data) >= 12 and not _layout(data[:12])):
+            data = data[bounds[-1] :]
+            length = _length(data[:12])
+            if good < len(records) or (len(data) >= 12 and length is None):
                 raise self._damage("corrupt")
-            wanted = _HEADER.unpack_from(data)[0] + 16 if len(data) >= 12 else 12
+            wanted = 12 if length is None else length + 16

@@ -72,7 +72,9 @@ def stacked(parts: Sequence[Any]) -> np.ndarray:
 
 
 def batched(elements: Sequence[Element]) -> Element:
-    return tuple(map(stacked, zip(*elements)))
+    """`zip(*elements)` would make an iterator for each, which keeps the garbage collector busy."""
+    width = len(elements[0]) if elements else 0
+    return tuple([stacked([element[at] for element in elements]) for at in range(width)])
 
 
 def height(element: Element) -> int:
