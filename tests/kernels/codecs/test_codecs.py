@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from jaxops import errors, raw_ops
+from jaxops.kernels.codecs import jpeg_planes
 
 from oracle import floats, ints, row, table
 
@@ -83,6 +84,20 @@ def test_windows_of_a_jpeg(subsampling, ending):
         given = {"contents": file.getvalue()[:-2] + ending, "ratio": ratio, "dct_method": method}
         want = tf.raw_ops.DecodeAndCropJpeg(crop_window=np.int32(window), **given)
         np.testing.assert_array_equal(raw_ops.DecodeAndCropJpeg(crop_window=np.int32(window), **given), want)
+
+
+@pytest.mark.parametrize("settings", [{}, {"optimize": True}, {"optimize": True, "subsampling": 1}])
+def test_a_window_that_ends_inside_a_jpeg_is_decoded_once(settings, monkeypatch):
+    monkeypatch.setattr(jpeg_planes, "side", None)
+    for quality in (30, 75, 95):
+        file, image = io.BytesIO(), pixels(50, 150, 3)
+        image[:32, :32] = 90  # so that its own tables have codes for a flat block
+        Image.fromarray(image).save(file, "JPEG", quality=quality, **settings)
+        for right in range(6, 150, 10):
+            given = {"contents": file.getvalue(), "crop_window": np.int32([0, 1, 50 - right % 40, right - 1])}
+            np.testing.assert_array_equal(
+                raw_ops.DecodeAndCropJpeg(**given), tf.raw_ops.DecodeAndCropJpeg(**given)
+            )
 
 
 def test_a_jpeg_that_is_cut_short_can_be_recovered():

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops import limits
 from jaxops.kernels import require
-from jaxops.kernels.codecs import jpeg_planes
+from jaxops.kernels.codecs import jpeg_planes, jpeg_shifting
 from jaxops.kernels.codecs.jpeg_header import Header, as_unconverted, header, with_height
 
 _XMP = b"http://ns.adobe.com/xap/1.0/\0"
@@ -55,6 +55,17 @@ def _columns(data: bytes, image: Header, depth: int, options: Options, window: l
     widths = {across for across, _ in image.sampling}
     block = 8 // ratio * max(widths)
     start = left - left % block
+    sides = set()  # the columns of the window that differ from the whole image's
+    if options.window and depth > 1 and options.fancy and jpeg_planes.is_smoothed_across(image, ratio):
+        if left == start > 0 or right - start <= 2:
+            sides.add(left)
+        if (right < -(-image.width // ratio) and right % 2 == 0) or right - start <= 2:
+            sides.add(right - 1)
+    if sides == {right - 1} and left > 0 and right - start > 2 and ratio == 1:  # the commonest by far
+        shifted = jpeg_shifting.ending_at(data, image, right)
+        if shifted and (pixels := _natively(*shifted, depth, options, True)) is not None:
+            return pixels[:, -width:]
+
     pixels = _natively(data, image, depth, options, cut)
     if pixels is None:
         whole = data + b"\xff\xd9" * options.recover  # given an end marker, libjpeg makes up the rest
@@ -64,12 +75,6 @@ def _columns(data: bytes, image: Header, depth: int, options: Options, window: l
         require(enough, f"the JPEG is cut short after {good} of {all_rows} rows")
         return (pixels * (np.arange(len(pixels)) < good)[:, None, None])[:, left - start :]
 
-    sides = set()  # the columns of the window that differ from the whole image's
-    if options.window and depth > 1 and options.fancy and jpeg_planes.is_smoothed_across(image, ratio):
-        if left == start > 0 or right - start <= 2:
-            sides.add(left)
-        if (right < pixels.shape[1] and right % 2 == 0) or right - start <= 2:
-            sides.add(right - 1)
     plain = options._replace(fancy=False)
     if sides and (stored := _natively(as_unconverted(data, image), image, depth, plain, cut)) is not None:
         for column in sides:

@@ -4,8 +4,8 @@ import struct
 from typing import NamedTuple
 
 _SEGMENT, _FRAME = struct.Struct(">BBH"), struct.Struct(">HHB")
-_BASELINE, _SCAN, _RESTARTS, _ADOBE = 0xC0, 0xDA, 0xDD, 0xEE
-_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+_BASELINE, _HUFFMAN, _SCAN, _RESTARTS, _ADOBE = 0xC0, 0xC4, 0xDA, 0xDD, 0xEE
+_FRAMES = set(range(0xC0, 0xD0)) - {_HUFFMAN, 0xC8, 0xCC}
 _NO_TRANSFORM = b"\xff\xee\0\x0eAdobe\0\x64" + bytes(5)
 
 
@@ -18,11 +18,12 @@ class Header(NamedTuple):
     adobe_transform: int | None  # how its colours are stored, if Adobe's segment says so
     height_at: int | None  # where the height is stored, if the rows follow each other in one plain stream
     scan_at: int  # where the segment that opens the pixels starts
+    huffman_tables: bytes  # those that come before it
 
 
 def header(data: bytes) -> Header:
     """A damaged one raises ValueError, IndexError or struct.error."""
-    at, places = 2, dict[int, int]()
+    at, places, tables = 2, dict[int, int](), list[bytes]()
     while _SCAN not in places:
         at = data.index(0xFF, at)  # libjpeg skips stray bytes
         _, marker, length = _SEGMENT.unpack_from(data, at)
@@ -31,6 +32,8 @@ def header(data: bytes) -> Header:
             continue
         if marker != _ADOBE or (data.startswith(b"Adobe", at + 4) and length >= 14):
             places.setdefault(marker, at + 4)
+        if marker == _HUFFMAN:
+            tables.append(data[at + 4 : at + 2 + length])
         at += 2 + length
     frames = _FRAMES & places.keys()
     if len(frames) != 1 or at > len(data):
@@ -42,7 +45,9 @@ def header(data: bytes) -> Header:
     sampling = [divmod(data[at + 6 + 3 * component], 16) for component in range(count)]
     transform = data[places[_ADOBE] + 11] if _ADOBE in places else None
     in_order = _BASELINE in places and _RESTARTS not in places and data[places[_SCAN]] == count
-    return Header(height, width, sampling, transform, at if in_order else None, places[_SCAN] - 4)
+    return Header(
+        height, width, sampling, transform, at if in_order else None, places[_SCAN] - 4, b"".join(tables)
+    )
 
 
 def with_height(data: bytes, image: Header, height: int) -> tuple[bytes, Header]:

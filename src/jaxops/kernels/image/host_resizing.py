@@ -5,26 +5,27 @@ rounded size, and a few compiled programs serve all photos.
 """
 
 import functools
+import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jaxops import limits
-from jaxops.kernels import Array
 from jaxops.kernels.context import current
 from jaxops.kernels.image.interpolation import new_size, source_positions
 
 _LEAST_VALUES = 2**14  # in a result that is worth a launch
+_HEIGHTS = 8  # the numbers of old rows that have a program, for each new size
 _ALIGNMENT = 64  # XLA reads an array in place if it starts at a multiple of this
 
 
 class _Taps(NamedTuple):
     """For each new pixel along an axis. An array that is already on the device spares each launch a copy."""
 
-    sources: np.ndarray  # the two old pixels
-    sources_on_device: jax.Array
+    sources: jax.Array  # the two old pixels
     weights: jax.Array  # of the second, and at the end minus infinity
 
 
@@ -35,27 +36,38 @@ def _rounded_up(size: int, bits: int) -> int:
 
 
 @functools.lru_cache(2048)
-def _taps(old: int, new: int, align_corners: bool, half_pixel_centers: bool) -> _Taps:
-    positions = source_positions(old, new, align_corners, half_pixel_centers)
-    positions = np.pad(positions, (0, _rounded_up(new, 3) - new))
+def _taps(old: int, new: int, packed: bool, *grid: bool) -> tuple[np.ndarray | slice, _Taps]:
+    """The old pixels to keep, and the taps among them. packed: keep only those that are read."""
+    positions = np.pad(source_positions(old, new, *grid), (0, _rounded_up(new, 3) - new))
     floor = np.floor(positions)
     sources = np.stack([floor, np.ceil(positions)]).clip(0, old - 1).astype(np.int32)
-    return _Taps(sources, *jax.device_put((sources, np.append(positions - floor, np.float32(-np.inf)))))
+    kept = sources.ravel() if packed else slice(None)
+    if packed:
+        sources = np.arange(sources.size, dtype=np.int32).reshape(2, -1)
+    return kept, _Taps(*jax.device_put((sources, np.append(positions - floor, np.float32(-np.inf)))))
 
 
-# A parallel map has threads of its own, beside which XLA's would only add their cost.
-@functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": "cpu-parallel-task-assigner"})
-def _mixed(rows: jax.Array, downward: Array, columns: Array, across: Array) -> Array:
-    def between(first: Array, second: Array, weight: Array) -> Array:
-        # Not knowing that the bound is minus infinity, XLA cannot fuse the product into the sum.
-        return first + jnp.maximum((second - first) * weight, across[-1])
+def _mixed(pixels: jax.Array, taps: _Taps, axis: int) -> jax.Array:
+    first, second = (
+        pixels.at[(slice(None),) * axis + (at,)]
+        .get(mode="promise_in_bounds", wrap_negative_indices=False)
+        .astype(np.float32)
+        for at in taps.sources
+    )
+    # Not knowing that the bound is minus infinity, XLA cannot fuse the product into the sum.
+    return first + jnp.maximum((second - first) * taps.weights[:-1, None], taps.weights[-1])
 
-    def widened(row: jax.Array) -> Array:
-        sides = (row.at[:, at].get(mode="promise_in_bounds", wrap_negative_indices=False) for at in columns)
-        left, right = (side.astype(np.float32) for side in sides)
-        return between(left, right, across[:-1, None])
 
-    return between(widened(rows[0]), widened(rows[1]), downward[:-1, None, None])
+# A parallel map has threads of its own, beside which XLA's would only add their cost. The second pass would
+# drop the barriers before loops are fused.
+_UNWANTED_PASSES = "cpu-parallel-task-assigner,cse_barrier_expander"
+
+
+@functools.partial(jax.jit, compiler_options={"xla_disable_hlo_passes": _UNWANTED_PASSES})
+def _resized(rows: jax.Array, downward: _Taps, across: _Taps) -> jax.Array:
+    """Each old row is widened once, and whole rows are then mixed. Barriers keep the two loops apart."""
+    widened = lax.optimization_barrier(_mixed(rows, across, 1))
+    return _mixed(lax.optimization_barrier(widened.reshape(len(rows), -1)), downward, 0)
 
 
 def suits(images: np.ndarray, size: np.ndarray) -> bool:
@@ -68,11 +80,14 @@ def suits(images: np.ndarray, size: np.ndarray) -> bool:
 def bilinear(images: np.ndarray, size: np.ndarray, *grid: bool) -> np.ndarray:
     height, width = size.tolist()
     _, old_height, old_width, depth = images.shape
-    (sources, _, downward), (_, *across) = _taps(old_height, height, *grid), _taps(old_width, width, *grid)
-    shape = (*sources.shape, _rounded_up(max(old_width, 256), 1), depth)
+    most_rows = 2 * _rounded_up(height, 3)
+    kept, downward = _taps(old_height, height, old_height > most_rows, *grid)
+    _, across = _taps(old_width, width, False, *grid)
+    read, step = images[0][kept], -(-most_rows // _HEIGHTS)
+    shape = -(-len(read) // step) * step, _rounded_up(max(old_width, 512), 1), depth
     limits.check_tensor_size(shape, images.itemsize)
-    count = sources.size * shape[2] * depth * images.itemsize
-    memory = np.empty(count + _ALIGNMENT, np.uint8)
+    memory = np.empty(math.prod(shape) * images.itemsize + _ALIGNMENT, np.uint8)
     rows = np.ndarray(shape, images.dtype, memory, -memory.ctypes.data % _ALIGNMENT)
-    rows[:, :, :old_width] = images[0][sources]
-    return np.asarray(_mixed(rows, downward, *across))[None, :height, :width]
+    rows[: len(read), :old_width] = read
+    resized = np.asarray(_resized(rows, downward, across))
+    return resized.reshape(1, len(resized), -1, depth)[:, :height, :width]
