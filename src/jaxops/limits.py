@@ -22,10 +22,10 @@ _NUMBERS = int, np.ndarray, numbers.Number  # the abstract class is slow to test
 
 def check_tensor_size(shape: Iterable[int], itemsize: int = 1) -> None:
     """Refuse a tensor that is larger than the limit. A size that is a symbol counts as 1."""
-    dims = [int(dim) if isinstance(dim, _NUMBERS) else 1 for dim in shape]
-    if math.prod(dims) >= 2**63:
+    dims = [dim if type(dim) is int else int(dim) if isinstance(dim, _NUMBERS) else 1 for dim in shape]
+    if (count := math.prod(dims)) >= 2**63:
         raise InvalidArgumentError(f"the shape {dims} has more elements than an int64 can count")
-    if math.prod(dims) * itemsize > TENSOR_BYTES:
+    if count * itemsize > TENSOR_BYTES:
         raise ResourceExhaustedError(
             f"a tensor of shape {dims} is past the limit of {TENSOR_BYTES:,} bytes; "
             "set JAXOPS_MAX_TENSOR_BYTES to raise it"

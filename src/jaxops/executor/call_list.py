@@ -6,12 +6,13 @@ constants and copies cost nothing, a kernel on arrays is called directly, and sh
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxops.errors import OpError
 from jaxops.interpreter.evaluate import apply_node
 from jaxops.interpreter.tracing import Run
 from jaxops.ir import Node, Ref
@@ -31,7 +32,8 @@ _REMEMBERED = 64  # results of each node
 
 class _Step(NamedTuple):
     node: Node
-    direct: Direct | None  # for inputs that are all NumPy arrays
+    direct: Direct | None  # for inputs that are all NumPy arrays, or the resources that it asks for
+    types: Callable[[Iterable[type]], bool]  # says at a glance that they are
     inputs: Callable[[list[Any]], Sequence[Any]]
     outputs: slice
 
@@ -55,23 +57,25 @@ class CallList:
                     constants[node, 0] = constants[node.inputs[0]]
                 continue
             slots |= {(node, port): first + port for port in range(len(node.dtypes))}
-            if node.call and node.op == "Const":
-                self._start += node.call(context, [], True)
-                constants[node, 0] = self._start[-1]
+            if (known := _folded(node, constants, context)) is not None:
+                self._start += known
+                constants |= {(node, port): value for port, value in enumerate(known)}
             elif node.op != "NoOp":
                 self._start += [None] * len(node.dtypes)
                 given = _getter([slots[ref] for ref in node.inputs])
                 made = slice(first, first + len(node.dtypes))
-                self._steps.append(_Step(node, _direct(node, constants), given, made))
+                takes_arrays = node.call and not any(port.kind for port in node.call.inputs)
+                types = (_ARRAYS if takes_arrays else frozenset()).issuperset
+                self._steps.append(_Step(node, _direct(node, constants, context), types, given, made))
         self._outputs = _getter([slots[ref] for ref in outputs])
 
     def run(self, inputs: list[Any], context: Context, run: Run) -> list[Any]:
         """run: evaluates the programs within the nodes."""
-        slots, are_arrays = [*inputs, *self._start], _ARRAYS.issuperset
+        slots = [*inputs, *self._start]
         with np.errstate(all="ignore"):
-            for node, direct, given, made in self._steps:
+            for node, direct, types, given, made in self._steps:
                 values = given(slots)
-                if direct and (are_arrays(map(type, values)) or _fetch(node, values := list(values))):
+                if direct and (types(map(type, values)) or _fetch(node, values := list(values))):
                     try:
                         slots[made] = direct(values)
                     except Exception as error:
@@ -82,12 +86,41 @@ class CallList:
 
 
 def _fetch(node: Node, values: list[Any]) -> bool:
-    """Bring to the host the device arrays whose values are read. Says whether all are NumPy's now."""
+    """Bring to the host the device arrays whose values are read. Says whether a direct call takes them now."""
     assert node.call is not None
-    for at, (value, given) in enumerate(zip(values, node.call.inputs)):
-        if isinstance(value, jax.Array) and given.role is not Role.SHAPED:
-            values[at] = to_host(value)
-    return _ARRAYS.issuperset(map(type, values))
+    for at, (role, kind) in enumerate(node.call.inputs):
+        if kind:
+            if not isinstance(values[at], kind):
+                return False
+        elif type(values[at]) is not np.ndarray:
+            if role is Role.SHAPED or not isinstance(values[at], jax.Array):
+                return False
+            values[at] = to_host(values[at])
+    return True
+
+
+def _folded(node: Node, constants: dict[Ref, Any], context: Context) -> list[Any] | None:
+    """The outputs of a node that gives the same in every run, if it is a constant or they are small."""
+    if node.call is None:
+        return None
+    if node.op == "Const":
+        return node.call(context, [], True)
+    if not (node.constant and is_pure(node) and node.call.on_arrays and constants.keys() >= {*node.inputs}):
+        return None
+    try:
+        return _kept(node.call(context, [constants[ref] for ref in node.inputs], True))
+    except OpError:  # it fails in its turn
+        return None
+
+
+def _kept(results: Sequence[Any]) -> list[Any] | None:
+    """Copies for later runs to share, unless any is large."""
+    if any(result.size > SMALL for result in results):
+        return None
+    copies = [np.array(result) for result in results]
+    for copy in copies:
+        copy.flags.writeable = False
+    return copies
 
 
 def _getter(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
@@ -96,9 +129,11 @@ def _getter(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
-def _direct(node: Node, constants: dict[Ref, Any]) -> Direct | None:
-    if node.call is None or node.writes or (call := node.call.on_arrays) is None:
+def _direct(node: Node, constants: dict[Ref, Any], context: Context) -> Direct | None:
+    if node.call is None or node.writes:
         return None
+    if (call := node.call.on_arrays) is None:
+        return None if node.bodies else node.call.on_resources(context)
     is_numeric = all(dtype.is_numeric for dtype in node.call.output_dtypes)
     is_about_shapes = is_numeric and (node.fold or node.constant) and is_pure(node)
     return _remembering(node, call, constants) if is_about_shapes else call
@@ -121,10 +156,7 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
             values[at] = (
                 np.ndarray(shape, dtype, data) if is_read else np.broadcast_to(np.empty((), dtype), shape)
             )
-        results = [np.array(result) for result in call(values)]
-        for result in results:
-            result.flags.writeable = False
-        return results if all(result.size <= SMALL for result in results) else None
+        return _kept(call(values))
 
     ports = [(at, at in read) for at in varying]
 

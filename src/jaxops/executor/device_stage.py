@@ -132,7 +132,7 @@ class DeviceStage:
                 return self.run(inputs, undo, final, arrays)
         outputs = self._attempt(inputs, undo, final, arrays)
         while isinstance(outputs, _Uncompiled):
-            _refuse_if_traced([jax.numpy.zeros(())])
+            _refuse_if_traced([jax.device_put(False)])
             with outputs.launch.compiling(*outputs.args):
                 outputs = self._attempt(inputs, undo, final, arrays)
         return outputs
@@ -160,7 +160,7 @@ class DeviceStage:
                 except NotCompiled:
                     return _Uncompiled(launch, (donated, (read, constants)))
                 except ValueError:  # a jit with options cannot be nested
-                    _refuse_if_traced([jax.numpy.zeros(())])
+                    _refuse_if_traced([jax.device_put(False)])
                     raise
                 _refuse_if_traced(results[:1])
                 del donated

@@ -24,10 +24,13 @@ def positions(lengths: np.ndarray) -> np.ndarray:
 
 def coordinates(nested_lengths: Sequence[np.ndarray]) -> np.ndarray:
     """Each value's index vector, given the row lengths of each level from the outermost."""
-    columns = [np.arange(len(nested_lengths[0]))]
+    found = np.arange(len(nested_lengths[0]))[:, None]
     for lengths in nested_lengths:
-        columns = [*(column.repeat(lengths) for column in columns), positions(lengths)]
-    return np.stack(columns, axis=1)
+        rows = np.empty((len(found), found.shape[1] + 1), np.int64)
+        rows[:, :-1], rows[:, -1] = found, lengths - lengths.cumsum()
+        found = rows.repeat(lengths, 0)
+        found[:, -1] += np.arange(len(found))
+    return found
 
 
 def padded(values: np.ndarray, lengths: np.ndarray, filler: np.ndarray | None = None) -> np.ndarray:

@@ -40,6 +40,7 @@ from jaxops.schema.dtypes import DType
 SMALL = 1024
 
 _ARRAYS = frozenset([np.ndarray])
+_NO_ARRAY = np.dtype([])  # the type of none that a kernel gives
 
 
 @contextlib.contextmanager
@@ -98,21 +99,33 @@ class Call:
             return None
         if dtypes.variant in types or dtypes.resource in types:
             return None
-        function = functools.partial(self.kernel.function, **self._keywords(None, np))
+        return self._bound(None)
+
+    def on_resources(self, context: Context) -> Callable[[Sequence[Value]], list[Value]] | None:
+        """The same for a host kernel that takes or makes a resource, such as a table, in one store."""
+        ports = zip(self.inputs, self.input_dtypes)
+        if any(not given.kind and dtype in (dtypes.variant, dtypes.resource) for given, dtype in ports):
+            return None
+        is_plain = self.host and not self.kernel.forwards and "cell" not in self.kernel.keywords
+        return self._bound(context) if is_plain else None
+
+    def _bound(self, context: Context | None) -> Callable[[Sequence[Value]], list[Value]]:
+        function = functools.partial(self.kernel.function, **self._keywords(context, np))
         is_flat = all(type(span) is int for span in self.spans)
         has_one = [port.is_list for port in self.spec.outputs] == [False]
-        only = self.output_dtypes[0].numpy if has_one else None
+        types = [dtype.numpy if dtype.is_numeric or dtype is dtypes.string else _NO_ARRAY for dtype in self.output_dtypes]
 
         def call(inputs: Sequence[Value]) -> list[Value]:
-            result = function(*(inputs if is_flat else [list(inputs)[span] for span in self.spans]))
-            if (
-                has_one
-                and type(result) is np.ndarray
-                and result.dtype == only
-                and result.nbytes <= limits.TENSOR_BYTES
-            ):
-                return [result]
-            return [to_host(value) for value in self._typed(result)]
+            result = function(*(inputs if is_flat else map(list(inputs).__getitem__, self.spans)))
+            results = [result] if has_one else self._flat(result)
+            for at, value in enumerate(results):
+                if (
+                    type(value) is not np.ndarray
+                    or value.dtype != types[at]
+                    or value.nbytes > limits.TENSOR_BYTES
+                ):
+                    results[at] = to_host(as_output(value, self.output_dtypes[at]))
+            return results
 
         return call
 
@@ -308,7 +321,9 @@ class Call:
     def _flat(self, result: Any) -> list[Value]:
         ports = self.spec.outputs
         groups = [result] if len(ports) == 1 else result if ports else []
-        flat = [item for port, group in zip(ports, groups) for item in (group if port.is_list else [group])]
+        flat: list[Value] = []
+        for port, group in zip(ports, groups):
+            flat.extend(group if port.is_list else [group])
         if len(groups) != len(ports) or len(flat) != len(self.output_dtypes):
             raise errors.InvalidArgumentError(
                 f"it gave {len(flat)} outputs, expected {len(self.output_dtypes)}"

@@ -173,7 +173,8 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
     dtype = dtype or default_dtype(value)
     if dtype is dtypes.string:
         items = np.asarray(value, dtype=object)
-        return object_array(map(_as_bytes, items.flat), items.shape)
+        flat = items.ravel().tolist()
+        return object_array(flat if set(map(type, flat)) == {bytes} else map(_as_bytes, flat), items.shape)
     array = np.asarray(value)
     if array.dtype.names:
         array = array.view(array.dtype[0])

@@ -3,6 +3,7 @@
 import collections
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxops import padded
@@ -56,6 +57,21 @@ class Choice(NamedTuple):
     waste: float  # the share of its time that goes on padding
 
 
+@dataclass(slots=True)
+class Tally:
+    """The padded calls since a family last got a tighter program."""
+
+    requests: int = 0
+    spent: float = 0.0  # seconds
+    lost: float = 0.0  # those of them that went on padding
+    patience: float = 1.0  # how many compilations those must be worth before another is considered
+
+    def add(self, seconds: float, waste: float) -> None:
+        self.requests += 1
+        self.spent += seconds
+        self.lost += seconds * waste
+
+
 class Family:
     """The requests that differ only in their sizes."""
 
@@ -69,7 +85,7 @@ class Family:
         )  # threads that need the same one share it
         self.refused = BoundedCache[Bucket, str](_BUCKETS)  # why, by bucket or by `kind`
         self.choices = BoundedCache[Dims, Choice](_CHOICES)
-        self.lost, self.waiting = 0.0, 0  # seconds lost to padding, and requests, since the last addition
+        self.tally, self.is_tightened = Tally(), False
 
     def programs(self) -> list[BucketProgram]:
         return [*self.promised.values(), *(program for _, program in self.buckets.items())]

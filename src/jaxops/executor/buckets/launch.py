@@ -106,7 +106,7 @@ class PaddedLaunch(Launch):
                 raise
             family.withdraw(program.bucket, "there is too little memory for the padding")
             raise NotCompiled from None
-        self._places = jax.tree.leaves(result)
+        self._places = jax.tree_util.tree_leaves(result)
         program.calls += 1
         if program.calls % _TIMED_EVERY in (2, 3):  # the first call is slow for other reasons
             jax.block_until_ready(self._places)
@@ -115,7 +115,7 @@ class PaddedLaunch(Launch):
         family.buckets.get(program.bucket)  # so that it counts as used
         family.recent.append(self._dims)
         args = self._static, donated, self._arrays, fixed
-        self._programs.note_padding(family, self._key, program.seconds * self._choice.waste, args)
+        self._programs.tightener.note(family, self._key, program.seconds, self._choice.waste, args)
         return result
 
     @contextlib.contextmanager
@@ -130,8 +130,9 @@ class PaddedLaunch(Launch):
     def trimmed(self, result: Any) -> Any:
         places = {id(leaf): at for at, leaf in enumerate(self._places)}
         sizes = dict(zip(self._choice.program.bucket.symbols, self._choice.sizes or []))
-        return jax.tree.map(
-            lambda x: self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x, result
+        leaves, structure = jax.tree_util.tree_flatten(result)
+        return structure.unflatten(
+            [self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x for x in leaves]
         )
 
 

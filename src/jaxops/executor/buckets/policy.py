@@ -2,12 +2,14 @@
 
 The first shape compiles exactly, so a model with one shape loses nothing. A request that no program holds has
 to wait for one, so it gets a generous bucket. Tighter buckets, and exact programs for shapes that keep
-coming, follow in the background, once the time lost to padding has paid for them.
+coming, follow in the background (see `tightening`).
 """
 
+import collections
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +21,12 @@ MASKING = 1.1  # a padded program's time at its bound, over that of the exact on
 _LEAST_BOUND = 8
 _REMEMBERED = 1024  # requests whose work is kept
 _LARGE = 2**22  # elements, past which a bound is rounded up by less, to spare memory
-_LEAST_SAVING = 0.05  # of the recent requests' time, for which a program is compiled
+_LEAST_SAVING = 0.03  # of the recent requests' time, for which a program is compiled
+
+
+class Addition(NamedTuple):
+    shapes: Bucket | Dims
+    saving: float  # as a share of the recent requests' time
 
 
 def next_multiple(size: int, unit: int) -> int:
@@ -109,22 +116,33 @@ class Policy:
         lows = [int(seen[seen[:, at] > 1, at].min()) for at in founders(bucket.axes)]
         return bucket._replace(ranges=tuple(Range(low, high) for low, (_, high) in zip(lows, bucket.ranges)))
 
-    def best_addition(
-        self, recent: Sequence[Dims], cost_now: Callable[[Dims], float], allowed: Callable[[Bucket], bool]
-    ) -> Bucket | Dims | None:
-        """The bucket, or the exact shape, that would have saved the recent requests most, if enough."""
-        seen = np.array(recent, int)
-        distinct = list(dict.fromkeys(recent))
-        now = np.array([*map(cost_now, recent)])
-        savings: dict[Bucket | Dims, float] = {}
-        for dims in distinct:
-            count = recent.count(dims)
+    def best_additions(
+        self,
+        recent: Sequence[Dims],
+        cost_now: Callable[[Dims], float],
+        allowed: Callable[[Bucket], Bucket | None],
+        most: int,
+    ) -> list[Addition]:
+        """The programs that would have saved the recent requests most, as long as each saves enough.
+
+        allowed: gives a bucket in the form in which it can be compiled, if there is one.
+        """
+        seen, now = np.array(recent, int), np.array([*map(cost_now, recent)])
+        costs: dict[Bucket | Dims, np.ndarray] = {}  # of each request, with that program
+        for dims, count in collections.Counter(recent).items():
             if count > 1 and not self.uneven(dims):
-                savings[dims] = count * (cost_now(dims) - self.work(dims))
-            bucket = self._bucket(dims, seen, [rounded_up(max(n, 1), 4) for n in dims])
-            if bucket not in savings and bucket.ranges and allowed(bucket):
+                costs[dims] = np.where((seen == dims).all(1), self.work(dims), np.inf)
+            tight = self._bucket(dims, seen, [rounded_up(max(n, 1), 4) for n in dims])
+            if tight.ranges and tight not in costs and (bucket := allowed(tight)):
                 is_fixed, bounds = np.array([axis.symbol is None for axis in bucket.axes]), bucket.bounds
                 holds = np.where(is_fixed, seen == bounds, (seen > 1) & (seen <= bounds)).all(1)
-                savings[bucket] = np.maximum(now - self.cost(bucket), 0)[holds].sum()
-        best = max(savings, key=savings.__getitem__, default=None)
-        return best if best is not None and savings[best] > _LEAST_SAVING * now.sum() else None
+                costs[bucket] = np.where(holds, self.cost(bucket), np.inf)
+        additions, total = list[Addition](), now.sum()
+        while costs and len(additions) < most:
+            savings = {shapes: np.maximum(now - cost, 0).sum() for shapes, cost in costs.items()}
+            best = max(savings, key=savings.__getitem__)
+            if savings[best] <= _LEAST_SAVING * now.sum():
+                break
+            additions.append(Addition(best, savings[best] / total))
+            now = np.minimum(now, costs.pop(best))
+        return additions

@@ -13,9 +13,7 @@ whose sizes may vary. The other two are pytrees, of which the first gives up its
 """
 
 import contextlib
-import functools
 import operator
-import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
@@ -25,15 +23,14 @@ import numpy as np
 
 from jaxops import padded
 from jaxops.caches import BoundedCache
-from jaxops.executor.buckets.family import RECENT, BucketProgram, Choice, Family, Function, kind
+from jaxops.executor.buckets.family import BucketProgram, Choice, Family, Function, kind
 from jaxops.executor.buckets.launch import Launch, PaddedLaunch
 from jaxops.executor.buckets.shapes import Bucket, Dims, by_array
-from jaxops.executor.executables import Executable, Executables, abstract
+from jaxops.executor.buckets.tightening import Tightener
+from jaxops.executor.executables import Executable, Executables
 from jaxops.executor.sharding import Placement
 
 _FAMILIES = 64
-_EARLY = 6  # programs, up to which a tighter one follows as soon as there are a few requests to go by
-_FEW = 12
 _SHAPE, _DTYPE = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
@@ -58,8 +55,8 @@ class Programs:
         self._families = BoundedCache[Hashable, Family](_FAMILIES)
         self.compilations = self.exact_compilations = 0
         self.why_not: str | None = None
-        self._seconds = 0.0  # that the last compilation took
-        self._improving = threading.Lock()  # held while a program is compiled in the background
+        self.compile_seconds = 0.0  # that the last compilation took
+        self.tightener = Tightener(self)
 
     def launch(self, static: Hashable, arrays: Sequence[Any], key: Hashable = None) -> Launch:
         """key: stands for `static` and the dtypes, if the caller has something cheaper."""
@@ -97,7 +94,7 @@ class Programs:
             bucket = family.policy.narrowed(bucket, dims, recent)
         if not bucket.ranges or family.refusal(bucket):
             return family.refusal(bucket)
-        program = family.building.get_or_make(bucket, lambda: self._padded(family, bucket))
+        program = family.building.get_or_make(bucket, lambda: self.padded(family, bucket))
         return Choice(program, None, 0)
 
     def _give_up(self, reason: str) -> None:
@@ -105,7 +102,7 @@ class Programs:
         if was is None:
             self._refused(reason)
 
-    def _padded(self, family: Family, bucket: Bucket) -> BucketProgram:
+    def padded(self, family: Family, bucket: Bucket) -> BucketProgram:
         return BucketProgram(bucket, family.ranks, self._function)
 
     @contextlib.contextmanager
@@ -113,7 +110,7 @@ class Programs:
         started = time.perf_counter()
         yield
         self.compilations += 1
-        self._seconds = time.perf_counter() - started
+        self.compile_seconds = time.perf_counter() - started
 
     def _like(self, shapes: Sequence[Dims], arrays: Sequence[Any]) -> list[Any]:
         """Stand-ins for arrays of these shapes, as a launch will pass them."""
@@ -141,7 +138,7 @@ class Programs:
             return False
         return True
 
-    def _compile_exact(self, key: Hashable, shapes: tuple[Dims, ...], args: tuple[Any, ...]) -> Executable:
+    def compile_exact(self, key: Hashable, shapes: tuple[Dims, ...], args: tuple[Any, ...]) -> Executable:
         static, donated, arrays, fixed = args
         executable = self.exact[key, shapes]
         with self.counted():
@@ -153,59 +150,11 @@ class Programs:
         family = self._family(key, [*map(_SHAPE, args[2])])
         for bucket in buckets:
             if not bucket.ranges:
-                self._compile_exact(key, tuple(by_array(bucket.bounds, family.ranks)), args)
+                self.compile_exact(key, tuple(by_array(bucket.bounds, family.ranks)), args)
             elif bucket not in family.promised:
-                if not self.compile_padded(family, program := self._padded(family, bucket), args):
+                if not self.compile_padded(family, program := self.padded(family, bucket), args):
                     raise padded.NoRule(family.refused.get(kind(bucket)))
                 family.promise(program)
-
-    def note_padding(self, family: Family, key: Hashable, lost: float, args: tuple[Any, ...]) -> None:
-        """Start on a tighter program if the padding has cost enough."""
-        family.lost, family.waiting = family.lost + lost, family.waiting + 1
-        price = self._seconds * (0.01 if self.compilations < _EARLY else 1)
-        if family.lost < price or family.waiting < _FEW or not self._improving.acquire(blocking=False):
-            return
-        try:
-            like = (args[0], *jax.tree.map(abstract, args[1:]))
-            work = functools.partial(self._improve, family, key, like)
-            # No daemon: a process that ends while XLA compiles may crash.
-            threading.Thread(target=_with_these_settings(work), name="jaxops-buckets").start()
-        except BaseException:
-            self._improving.release()
-            raise
-
-    def _improve(self, family: Family, key: Hashable, args: tuple[Any, ...]) -> None:
-        def cost_now(dims: Dims) -> float:
-            choice = family.choice(dims)
-            is_exact = self.exact.cache.get((key, tuple(by_array(dims, family.ranks))))
-            return family.policy.work(dims) if is_exact or not choice else choice.program.cost
-
-        def allowed(bucket: Bucket) -> bool:
-            known = {program.bucket for program in family.programs()}
-            return not (family.refusal(narrowest(bucket)) or narrowest(bucket) in known)
-
-        def narrowest(bucket: Bucket) -> Bucket:
-            if not family.refused.get(kind(bucket)):
-                return bucket
-            return family.policy.narrowed(bucket, bucket.bounds, recent)
-
-        try:
-            recent = list(family.recent)
-            best = family.policy.best_addition(recent, cost_now, allowed)
-            if isinstance(best, Bucket):
-                if self.compile_padded(family, program := self._padded(family, narrowest(best)), args):
-                    family.add(program)
-            elif best is not None:
-                with contextlib.suppress(Exception):  # the bucket goes on serving it
-                    self._compile_exact(key, tuple(by_array(best, family.ranks)), args)
-        finally:
-            family.lost, family.waiting = 0.0, 0 if best is not None else -RECENT
-            self._improving.release()
-
-    def settle(self) -> None:
-        """Wait for the program that is being compiled in the background, if any."""
-        with self._improving:
-            pass
 
     def describe(self) -> list[str]:
         lines = [
@@ -218,18 +167,3 @@ class Programs:
 
 def _reason(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-def _with_these_settings(work: Callable[[], None]) -> Callable[[], None]:
-    """JAX keeps its settings by thread, and they are part of a program's key."""
-    settings = [
-        (each, each.value) for each in (jax.enable_x64, jax.default_matmul_precision, jax.default_device)
-    ]
-
-    def run() -> None:
-        with contextlib.ExitStack() as stack:
-            for setting, value in settings:
-                stack.enter_context(setting(value))
-            work()
-
-    return run

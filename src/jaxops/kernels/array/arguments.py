@@ -23,7 +23,8 @@ def scalar(value: np.ndarray, name: str) -> int:
 
 
 def vector(value: np.ndarray, name: str) -> list[int]:
-    require(value.ndim == 1, f"{name} must be a vector, not of shape {list(value.shape)}")
+    if value.ndim != 1:
+        raise InvalidArgumentError(f"{name} must be a vector, not of shape {list(value.shape)}")
     return value.tolist()
 
 
@@ -37,14 +38,15 @@ def sizes(value: np.ndarray, name: str) -> list[int]:
 
 def axis_in(axis: int, rank: int, name: str = "axis") -> int:
     """An axis that may count from the end, counted from the start."""
-    require(-rank <= axis < rank, f"{name} = {axis} is not in [{-rank}, {rank})")
+    if not -rank <= axis < rank:
+        raise InvalidArgumentError(f"{name} = {axis} is not in [{-rank}, {rank})")
     return axis % rank
 
 
 def require_rank(value: HasShape, name: str, least: int, most: int | None = None) -> None:
-    wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
-    fits = least <= value.ndim and (most is None or value.ndim <= most)
-    require(fits, f"{name} must have rank {wanted}, but has shape {list(value.shape)}")
+    if value.ndim < least or (most is not None and value.ndim > most):
+        wanted = f"at least {least}" if most is None else least if least == most else f"{least} to {most}"
+        raise InvalidArgumentError(f"{name} must have rank {wanted}, but has shape {list(value.shape)}")
 
 
 def require_same_shape(found: Sequence[int], wanted: Sequence[int], name: str) -> None:

@@ -108,12 +108,15 @@ def _respelt(tensor: Array, dims: list[int]) -> Array:
 @kernel("ExpandDims", traits=RESHAPES)
 def expand_dims(input: Array, dim: Static, *, xp: NumPyLike) -> Array:
     require(dim.size == 1, f"dim must hold one value, but has shape {list(dim.shape)}")
-    return xp.expand_dims(input, axis_in(dim.item(), input.ndim + 1, "dim"))
+    axis = axis_in(dim.item(), input.ndim + 1, "dim")
+    return input[(slice(None),) * axis + (None,)] if xp is np else xp.expand_dims(input, axis)
 
 
 @kernel("Squeeze", traits=RESHAPES)
 def squeeze(input: Array, *, squeeze_dims: tuple[int, ...], xp: NumPyLike) -> Array:
     axes = {axis_in(axis, input.ndim) for axis in squeeze_dims}
+    if xp is np and all(input.shape[axis] == 1 for axis in axes):
+        return input.squeeze(tuple(axes) or None)
     for axis in axes:
         common_size(input.shape[axis], 1, f"cannot squeeze dimension {axis} of shape {list(input.shape)}")
         input = along(input, axis, 1)

@@ -1,5 +1,6 @@
 """Reading and replacing a strided window of a tensor, whose position may be run-time data."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -301,6 +302,35 @@ def strided_window(
     return window
 
 
+@functools.lru_cache(1024)
+def _numpy_index(
+    begins: tuple[int, ...],
+    ends: tuple[int, ...],
+    steps: tuple[int, ...],
+    begin_mask: int,
+    end_mask: int,
+    ellipsis_mask: int,
+    new_axis_mask: int,
+    shrink_axis_mask: int,
+) -> tuple[Any, ...]:
+    """StridedSlice's arguments as NumPy's index, which suits any shape. NumPy refuses it if they are invalid."""
+    invalid = (..., ...)
+    if not len(begins) == len(ends) == len(steps) < 32 or ellipsis_mask >> len(steps):
+        return invalid
+    index: list[Any] = []
+    for entry, (begin, end, step) in enumerate(zip(begins, ends, steps)):
+        bit = 1 << entry
+        if (ellipsis_mask | new_axis_mask) & bit:
+            index.append(... if ellipsis_mask & bit else None)
+        elif not shrink_axis_mask & bit:
+            index.append(slice(None if begin_mask & bit else begin, None if end_mask & bit else end, step))
+        elif step > 0:
+            index.append(begin)
+        else:
+            return invalid
+    return (*index,) if ellipsis_mask else (*index, ...)  # the ellipsis keeps a result of rank 0 an array
+
+
 @kernel("StridedSlice", traits=MOVES)
 def strided_slice(
     input: Array,
@@ -316,6 +346,12 @@ def strided_slice(
     xp: NumPyLike,
 ) -> Array:
     masks = begin_mask, end_mask, ellipsis_mask, new_axis_mask, shrink_axis_mask
+    if xp is np and type(begin) is type(end) is np.ndarray and begin.ndim == end.ndim == strides.ndim == 1:
+        index = _numpy_index((*begin.tolist(),), (*end.tolist(),), (*strides.tolist(),), *masks)
+        try:
+            return input[index]
+        except (IndexError, ValueError):  # the window says what is wrong
+            pass
     return strided_window(input.shape, begin, end, strides, *masks).read(input, xp)
 
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import functools
+
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
@@ -15,6 +17,7 @@ from jaxops.kernels.size_arithmetic import unchanged
 from jaxops.kernels.traits import ELEMENTWISE
 
 
+@functools.cache
 def _is_float(dtype: np.dtype) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
@@ -52,6 +55,8 @@ def _truncated(x: Array, dtype: np.dtype) -> Array:
 def cast(x: Array, *, DstT: np.dtype, Truncate: bool, xp: NumPyLike) -> Array:
     if x.dtype == DstT:
         return x
+    if x.dtype.kind in "biu" and DstT.kind != "O":
+        return x.astype(DstT)
     require(
         "O" not in (x.dtype.kind, DstT.kind),
         "only numbers and booleans can be cast; AsString and StringToNumber convert strings",

@@ -31,14 +31,14 @@ def single_axis(axis: np.ndarray, x: Array) -> int:
 
 def _axes(indices: np.ndarray, x: Array) -> tuple[int, ...]:
     axes = tuple(_normalized(axis, x.ndim) for axis in indices.ravel().tolist())
-    require(len(set(axes)) == len(axes), f"the axes {indices.tolist()} name a dimension twice")
+    require(len(set(axes)) == len(axes), f"the axes {list(axes)} name a dimension twice")
     return axes
 
 
 @kernel("Sum", traits=REDUCES, on_sizes=operator.add)
 def reduce_sum(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
     x = widened(input)
-    return xp.sum(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
+    return (np.add.reduce if xp is np else xp.sum)(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
 
 
 @kernel("Prod", traits=REDUCES, on_sizes=operator.mul)

@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from jaxops import limits
+from jaxops.formats import ragged
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, namespace, require
 from jaxops.kernels.array.arguments import as_index, index_dtype, places, require_rank
 from jaxops.kernels.matching import along, nonempty
@@ -17,6 +18,8 @@ from jaxops.kernels.sparse.layout import scattered
 from jaxops.kernels.symbols import at_most, larger, surely_at_most
 from jaxops.kernels.traits import MAKES_DENSE
 from jaxops.kernels.values import is_traced, to_host
+
+_MOST_ROWS = 2**20
 
 
 def _rows(splits: Array, count: int) -> Array:
@@ -59,6 +62,19 @@ def _width(columns: Array) -> int:
     return run_time_size(lax.reduce(columns, columns.dtype.type(-1), lax.max, [0]) + 1, columns.shape[0])
 
 
+def _row_lengths(kinds: tuple[str, ...], partitions: list[np.ndarray], count: int) -> np.ndarray | None:
+    """If `count` values make one level of rows, and the partition is valid."""
+    if kinds == ("FIRST_DIM_SIZE", "VALUE_ROWIDS") and [p.shape for p in partitions] == [(), (count,)]:
+        height, rows = partitions[0].item(), partitions[1]
+        if count and 0 <= rows[0] <= rows[-1] < height <= _MOST_ROWS and (rows[1:] >= rows[:-1]).all():
+            return np.bincount(rows, minlength=height)
+    elif kinds == ("ROW_SPLITS",) and [p.ndim for p in partitions] == [1] and partitions[0].size > 1:
+        splits = partitions[0]
+        if splits[0] == 0 and splits[-1] == count and (splits[1:] >= splits[:-1]).all():
+            return splits[1:] - splits[:-1]
+    return None
+
+
 @kernel("RaggedTensorToTensor", traits=MAKES_DENSE)
 def to_tensor(
     shape: Static,
@@ -70,6 +86,12 @@ def to_tensor(
     xp: NumPyLike,
 ) -> Array:
     kinds, partitions = list(row_partition_types), list(row_partition_tensors)
+    # The usual case on the host, such as rows of tokens that are filled up to the longest, takes few calls.
+    is_usual = xp is np and values.ndim == 1 and not default_value.ndim and shape.tolist() in (-1, [-1, -1])
+    if is_usual and all(type(partition) is np.ndarray for partition in partitions):
+        lengths = _row_lengths(row_partition_types, partitions, len(values))
+        if lengths is not None:
+            return ragged.padded(values, lengths, default_value)
     require(
         len(kinds) == len(partitions), f"there are {len(kinds)} partition types for {len(partitions)} tensors"
     )

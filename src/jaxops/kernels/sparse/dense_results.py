@@ -16,9 +16,9 @@ from jaxops.kernels.sparse.layout import (
     check_canonical,
     check_inside,
     checked_positions,
+    dense_if_canonical,
     dims_of,
     flat_positions,
-    is_full,
     require_sparse,
     rises,
     row_major,
@@ -37,15 +37,18 @@ def sparse_to_dense(
     validate_indices: bool,
     xp: NumPyLike,
 ) -> Array:
+    is_usual = xp is np and sparse_indices.shape == sparse_values.shape + output_shape.shape
+    if is_usual and sparse_values.ndim == output_shape.ndim == 1 and not default_value.ndim:
+        dense = dense_if_canonical(sparse_indices, sparse_values, output_shape.tolist(), default_value)
+        if dense is not None:
+            return dense
     require_rank(sparse_indices, "sparse_indices", 0, 2)
     require_rank(default_value, "default_value", 0, 0)
     indices = sparse_indices if sparse_indices.ndim == 2 else sparse_indices.reshape(-1, 1)
     values = sparse_values if sparse_values.ndim else xp.broadcast_to(sparse_values, indices.shape[:1])
     dims = dims_of(indices, values, output_shape)
-    if xp is np and is_full(np.asarray(indices), dims):
-        return values.reshape(dims)
     positions = checked_positions(indices, dims)
-    if validate_indices and not (type(positions) is np.ndarray and (positions[1:] > positions[:-1]).all()):
+    if validate_indices:
         check_canonical(indices, dims)
     return scattered(values, positions, math.prod(dims), default_value).reshape(dims)
 

@@ -113,11 +113,23 @@ def flat_positions(indices: Array, dims: Sequence[int]) -> Array:
     return (indices * strides).sum(1, dtype=indices.dtype)
 
 
-def is_full(indices: Array, dims: Sequence[int]) -> bool:
-    """Whether a small tensor lists every element, in order, as a feature that no record lacks does."""
-    if not 0 < len(indices) == math.prod(dims) <= _SMALL:
-        return False
-    return indices.tobytes() == _every_index(tuple(dims), indices.dtype)
+def dense_if_canonical(indices: Any, values: Any, dims: list[int], default: Any) -> np.ndarray | None:
+    """A sparse tensor on the host as a dense one, unless its indices are out of order or outside its shape."""
+    count = math.prod(dims)
+    if not dims or min(dims) <= 0 or count * values.itemsize > limits.TENSOR_BYTES:
+        return None
+    # It lists every element if it is a feature that no record lacks.
+    if len(indices) == count <= _SMALL and indices.tobytes() == _every_index(tuple(dims), indices.dtype):
+        return values.reshape(dims)
+    try:
+        positions = np.ravel_multi_index(indices.T, dims)
+    except ValueError:
+        return None
+    if np.count_nonzero(positions[1:] <= positions[:-1]):
+        return None
+    dense = default.repeat(count)
+    dense[positions] = values
+    return dense.reshape(dims)
 
 
 @functools.lru_cache(64)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.kernels import require
+from jaxops.errors import InvalidArgumentError
 
 STRINGS = "it works on strings"
 
@@ -17,5 +17,6 @@ def mapped(function: Callable[[Any], Any], tensor: np.ndarray, dtype: Any = obje
 
 def one(tensor: np.ndarray, name: str) -> Any:
     """The Python value of a scalar."""
-    require(tensor.ndim == 0, f"{name} must be a scalar, not of shape {list(tensor.shape)}")
+    if tensor.ndim:
+        raise InvalidArgumentError(f"{name} must be a scalar, not of shape {list(tensor.shape)}")
     return tensor.item()

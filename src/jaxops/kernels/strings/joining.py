@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 import re
 from collections.abc import Callable
 
@@ -77,9 +78,9 @@ def _split(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     require_rank(input, "input", 1, 1)
     rows = list(map(tokens_of, input.tolist()))
-    lengths = np.fromiter(map(len, rows), np.int64, len(rows))
-    values = object_array(itertools.chain.from_iterable(rows))
-    return coordinates([lengths]), values, np.array([len(rows), lengths.max(initial=0)])
+    lengths = list(map(len, rows))
+    values = np.fromiter(itertools.chain.from_iterable(rows), object, sum(lengths))
+    return coordinates([np.array(lengths, np.int64)]), values, np.array([len(rows), max(lengths, default=0)])
 
 
 @kernel("StringSplit", host=STRINGS)
@@ -100,6 +101,8 @@ def string_split_v2(
     input: np.ndarray, sep: np.ndarray, *, maxsplit: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     separator = one(sep, "sep")
+    if maxsplit < 0:
+        return _split(input, operator.methodcaller("split", separator or None))
 
     def tokens_of(text: bytes) -> list[bytes]:
         if maxsplit == 0:

@@ -1,7 +1,9 @@
 """Regular expressions, on RE2 as in TensorFlow."""
 
 import functools
+import operator
 import re
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,8 @@ _CHARACTER = re.compile(
     rb"|(?:\xf0[\x90-\xbf]|[\xf1-\xf3][\x80-\xbf]|\xf4[\x80-\x8f])[\x80-\xbf]{2}|.|",
     re.DOTALL,
 )
+# A class that lists ASCII characters and ranges of them, such as the punctuation that Keras strips.
+_ASCII_CLASS = re.compile(rb"\[(?!\^)(?:[^][\\\x80-\xff]|\\[ -/:-@\[-`{-~dfnrstvw])+\]")
 _BYTES_WORTH_A_CALL = 300
 
 
@@ -30,6 +34,16 @@ def compiled(pattern: bytes) -> Any:
         return re2.compile(pattern, options)
     except re2.error as error:
         raise InvalidArgumentError(f"the pattern {pattern!r} is not valid: {error}") from None
+
+
+def _translation(regex: Any, rewrite: bytes) -> Callable[[bytes], bytes] | None:
+    """A table lookup, where each match is one ASCII character that is dropped or replaced by one byte."""
+    if len(rewrite) > 1 or rewrite == b"\\" or not _ASCII_CLASS.fullmatch(regex.pattern):
+        return None
+    members = bytes(code for code in range(128) if regex.fullmatch(bytes([code])))
+    if rewrite:
+        return operator.methodcaller("translate", bytes.maketrans(members, rewrite * len(members)))
+    return operator.methodcaller("translate", None, members)
 
 
 class _Rewriter:
@@ -47,6 +61,7 @@ class _Rewriter:
             if self.well_formed:
                 self.parts.append(text or escape[1:] if group is None else group)
         self.applies = highest <= self.regex.groups
+        self._translate = _translation(self.regex, rewrite)
 
     def _expanded(self, match: Any) -> bytes:
         return b"".join([part if isinstance(part, bytes) else match[part] or b"" for part in self.parts])
@@ -70,6 +85,8 @@ class _Rewriter:
 
     def every_in(self, texts: np.ndarray) -> np.ndarray:
         """Arrow runs RE2's own loop with the GIL released, but it compiles the pattern anew in each call."""
+        if self._translate:
+            return mapped(self._translate, texts)
         items = texts.ravel().tolist()
         if sum(map(len, items)) + 16 * len(items) < _BYTES_WORTH_A_CALL + 4 * self.regex.programsize:
             return mapped(self.every, texts)
@@ -86,6 +103,9 @@ class _Rewriter:
         return found.view(pyarrow.large_binary()).to_numpy(zero_copy_only=False).reshape(texts.shape)
 
 
+_rewriter = functools.lru_cache(256)(_Rewriter)
+
+
 @kernel("StaticRegexFullMatch", traits=ITEMWISE | KEEPS_SHAPE, host=STRINGS)
 def static_full_match(input: np.ndarray, *, pattern: bytes) -> np.ndarray:
     matches = compiled(pattern).fullmatch
@@ -99,7 +119,7 @@ def full_match(input: np.ndarray, pattern: np.ndarray) -> np.ndarray:
 
 @kernel("StaticRegexReplace", traits=ITEMWISE | KEEPS_SHAPE, host=STRINGS)
 def static_replace(input: np.ndarray, *, pattern: bytes, rewrite: bytes, replace_global: bool) -> np.ndarray:
-    rewriter = _Rewriter(pattern, rewrite)
+    rewriter = _rewriter(pattern, rewrite)
     if not rewriter.applies:
         return input
     return rewriter.every_in(input) if replace_global else mapped(rewriter.first, input)
