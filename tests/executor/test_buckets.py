@@ -13,7 +13,7 @@ import tensorflow as tf
 import jaxops
 from jaxops import errors
 from jaxops.executor.buckets import programs as bucket_programs
-from jaxops.executor.stage_program import Loops
+from jaxops.executor.stage_program import Learned
 
 tf1 = tf.compat.v1
 RNG = np.random.default_rng(0)
@@ -152,7 +152,7 @@ def test_the_time_lost_to_padding_pays_for_tighter_programs(monkeypatch):
     assert "n from 2 to 20" in padded.explain(fetches, ["x:0"])
     programs._seconds = 0
     serve([100] * 40)
-    assert programs.launch(None, [normal(100, 4)], Loops()).__class__.__name__ == "Launch"
+    assert programs.launch(None, [normal(100, 4)], Learned()).__class__.__name__ == "Launch"
 
 
 def test_threads_share_buckets():

@@ -23,7 +23,7 @@ from jaxops.executor.executables import NotCompiled
 from jaxops.executor.hosts import is_on_mesh
 from jaxops.executor.packing import CellKind, Layout, Packer, unpack
 from jaxops.executor.partition import Segment
-from jaxops.executor.stage_program import Given, Loops, Made, StageProgram
+from jaxops.executor.stage_program import Given, Learned, Made, StageProgram
 from jaxops.interrupts import uninterrupted
 from jaxops.kernels.binder import SMALL
 from jaxops.kernels.store import Store
@@ -43,6 +43,9 @@ class CheckFailed(Exception):
 
 class BoundOutgrown(CheckFailed):
     """A size that depends on data was past its bound."""
+
+    def __init__(self, guesses: Learned) -> None:
+        self.guesses = guesses
 
 
 class LoopStopped(Exception):
@@ -90,10 +93,10 @@ class DeviceStage:
         self._keyed = [np.inf if ref in direct else SMALL if ref in helpful else -1 for ref in segment.inputs]
         # The usual call, in which every input and variable is an array of numbers, needs no packing.
         self._plain: Given | None = None
-        self._loops = Loops()
+        self._learned = Learned()
         if store.placement is None and all(most < 0 for most in self._keyed):
             self._plain = Given(
-                (None,) * len(segment.inputs), (None,) * len(program.cells), (), program.donated, self._loops
+                (None,) * len(segment.inputs), (None,) * len(program.cells), (), program.donated, self._learned
             )
         self._changes_cells = bool(self._written) or any(node.writes for node in segment.nodes)
 
@@ -103,16 +106,20 @@ class DeviceStage:
 
     def let_loops_run_on(self) -> None:
         """From now on, a long loop asks whether to stop, where it gave up before."""
-        self._learn(self._loops._replace(asks=True))
+        self._learn(self._learned._replace(asks=True))
 
-    def guess_more_steps(self) -> bool:
-        """Make room for longer loops. Says whether that is worth another try."""
-        if is_worth := self.program.guesses_steps and self._loops.steps < _MOST_GUESSED_STEPS:
-            self._learn(self._loops._replace(steps=self._loops.steps * 8))
-        return is_worth
+    def guess_again(self, failed: Learned) -> bool:
+        """After a run with these guesses outgrew a bound. Says whether others are worth a try."""
+        if failed != self._learned:  # another thread has been here
+            return True
+        if self.program.guesses_full and not failed.misses_ids:
+            self._learn(failed._replace(misses_ids=True))
+        elif self.program.guesses_steps and failed.steps < _MOST_GUESSED_STEPS:
+            self._learn(failed._replace(steps=failed.steps * 8))
+        return failed != self._learned
 
-    def _learn(self, loops: Loops) -> None:
-        self._loops, self._plain = loops, self._plain and self._plain._replace(loops=loops)
+    def _learn(self, learned: Learned) -> None:
+        self._learned, self._plain = learned, self._plain and self._plain._replace(learned=learned)
 
     def takes_arrays(self, inputs: Sequence[Any]) -> bool:
         """Whether these inputs need no packing."""
@@ -141,7 +148,7 @@ class DeviceStage:
         self, inputs: list[Any], undo: UndoLog | None, final: bool, arrays: bool
     ) -> list[Any] | _Uncompiled:
         constants, log = self.program.constant_arrays, None if final else undo
-        with uninterrupted() if self._changes_cells or self._loops.asks else _AS_IT_IS:
+        with uninterrupted() if self._changes_cells or self._learned.asks else _AS_IT_IS:
             with self.store.lock:
                 heap: list[Any] = list(self.program.cells)
                 donated, read = [*map(_STORED, self._written)], [*map(_STORED, self._read)]
@@ -175,13 +182,9 @@ class DeviceStage:
                 for cell, mark in marks.items() if marks else ():  # in case this stage has failed
                     cell.writer = mark
             if code is not None and (number := int(np.asarray(code))):
-                raise (
-                    LoopStopped
-                    if number in made.stops
-                    else BoundOutgrown
-                    if number in made.outgrown
-                    else CheckFailed
-                )
+                if number in made.outgrown:
+                    raise BoundOutgrown(given.learned)
+                raise LoopStopped if number in made.stops else CheckFailed
             if undo and final:
                 undo.forget()
             will_be_read = arrays and outputs and made.is_plain and not self._changes_cells
@@ -191,12 +194,14 @@ class DeviceStage:
         return outputs if made.is_plain else [x.trim() if type(x) is PaddedArray else x for x in outputs]
 
     def _key(self, given: Given) -> Hashable:
-        return self._loops if given is self._plain or given == self._plain else given
+        return self._learned if given is self._plain or given == self._plain else given
 
     def compile_ahead(self, inputs: list[Any], buckets: Sequence[Bucket]) -> None:
         """For inputs like these, which are plain arrays, but with the sizes of each bucket."""
         if any(most >= 0 for most in self._keyed):
             raise NeedsExactSizes("the value of an input decides a shape")
+        if any(node.call and node.call.when_full for node in ir.walk(self.segment.nodes)):
+            self._learn(self._learned._replace(misses_ids=True))  # or the first request to do so would wait
         with jax.enable_x64(self._wide or jax.enable_x64.value):
             with self.store.lock:
                 given, donated, flat, read = self._pack(inputs, list(self.program.cells))
@@ -241,7 +246,7 @@ class DeviceStage:
         strangers = [
             CellKind.of(item) if isinstance(item, Cell) else None for item in heap[len(self.program.cells) :]
         ]
-        given = Given(tuple(layouts), tuple(contents), tuple(strangers), tuple(donated), self._loops)
+        given = Given(tuple(layouts), tuple(contents), tuple(strangers), tuple(donated), self._learned)
         return given, list(donated.values()), flat, kept
 
 

@@ -5,6 +5,7 @@
 | A check failed in a compiled stage | That stage, node by node, to say on what value |
 | A compiled loop gave up early | That stage, compiled to let the loop run on |
 | A compiled loop outgrew the guess at its bound | That stage, with a larger guess |
+| An id was missing from a sparse lookup | That stage, without the guess that none is |
 | A node would not trace | That stage, with the node on the host |
 | A size that depends on data would not trace, or outgrew a guess | That stage, with the host finding it |
 | Ctrl-C, or memory ran out | Nothing. The run's writes are undone |
@@ -71,7 +72,7 @@ def run_compiled(
             stage.store.require_open()
             stage.device.let_loops_run_on()
         except CheckFailed as failure:
-            if isinstance(failure, BoundOutgrown) and stage.device.guess_more_steps():
+            if isinstance(failure, BoundOutgrown) and stage.device.guess_again(failure.guesses):
                 continue
             if isinstance(failure, BoundOutgrown) and stage.device.program.used_bounds:
                 return stage.without(None).run([*map(detached, inputs)], attempt, final)

@@ -47,14 +47,15 @@ class Given(NamedTuple):
     contents: tuple[Layout, ...]  # of each object on the heap
     strangers: tuple[CellKind | None, ...]  # the objects on the heap after the stage's own cells
     donated: tuple[int, ...]  # heap positions
-    loops: "Loops"
+    learned: "Learned"
 
 
-class Loops(NamedTuple):
-    """What a stage has learned about its loops that have no bound."""
+class Learned(NamedTuple):
+    """What a stage has learned from the runs that did not go through."""
 
-    asks: bool = False  # whether they ask if they must stop (see `stopping`)
+    asks: bool = False  # whether its loops that have no bound ask if they must stop (see `stopping`)
     steps: int = 64  # the guess at a bound, for one in which something grows
+    misses_ids: bool = False  # whether a sparse lookup may lack some ids (see `kernels/sparse/when_full`)
 
 
 @jax.tree_util.register_static
@@ -76,6 +77,7 @@ class StageProgram:
     def __init__(self, segment: Segment, store: Store, bounded: bool) -> None:
         self.segment, self.store, self._bounded = segment, store, bounded
         self.guesses_steps = False  # whether a trace has guessed a loop's bound
+        self.guesses_full = False  # whether a trace has guessed that no id is missing
         self.used_bounds = False  # whether a trace has met a size that depends on data
         specs, written = owned_cells(segment.nodes), written_cells(segment.nodes)
         self.cells = [store.cell(spec) for spec in specs.values()]
@@ -127,14 +129,15 @@ class StageProgram:
             journal=journal,
             bounded=self._bounded,
             guesses=True,
-            guessed_steps=given.loops.steps if self._bounded else None,
+            guessed_steps=given.learned.steps if self._bounded else None,
+            guesses_full=self._bounded and not given.learned.misses_ids,
             spares_cpu=jax.default_backend() == "cpu",
             row_writes=gate.row_writes,
             constants={node.name: array for node, array in zip(self._constants, constants)},
         )
         if self.store.placement is None:  # the devices of a mesh must all take the same steps
             context.stop = (
-                functools.partial(stopping.asks, self.store) if given.loops.asks else stopping.gives_up
+                functools.partial(stopping.asks, self.store) if given.learned.asks else stopping.gives_up
             )
         with context.active(), matmul_precision(self.store.precision):
             try:
@@ -143,6 +146,7 @@ class StageProgram:
             finally:
                 self.used_bounds |= context.used_bounds
                 self.guesses_steps |= context.used_guessed_steps
+                self.guesses_full |= context.guessed_full
         if context.used_bounds and holds_bounded([cell.content for cell in heap if cell in journal]):
             raise self._refusal(self.segment.nodes[-1])
         made, arrays = self._results(given, results, heap, olds, journal)

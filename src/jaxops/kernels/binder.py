@@ -79,6 +79,7 @@ class Call:
 
         self.counts_a_longest_row = False  # a Where of a sequence mask that is as wide as its longest row
         self.device: Call | None = None  # what a trace uses where this one needs values; a pass sets it
+        self.when_full: Call | None = None  # and what it uses if it may guess (see `sparse/when_full`)
 
         self._constant: list[Value] | None = None
 
@@ -141,6 +142,8 @@ class Call:
             call = self.device if self.device and self._needs_device_form(context, inputs) else self
             if context.bounded and Bounded in map(type, inputs) and not self.kernel.forwards:
                 return bounded_calls.applied(call, inputs, context)
+            if self.when_full and call is self.device and context.guesses_full:
+                call, context.guessed_full = self.when_full, True
             try:
                 return call.plainly(context, inputs, fold)
             except run_time_sizes.NeedsBounds:

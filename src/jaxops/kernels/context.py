@@ -73,6 +73,9 @@ class Context:
     )
     guessed_steps: int | None = None  # such a bound for a loop in which something grows
     used_guessed_steps: bool = False
+    # Whether a sparse lookup may guess that no id is missing (see `sparse/when_full`), and whether one has.
+    guesses_full: bool = False
+    guessed_full: bool = False
     # A size with no bound gets this one for the time being. If it then has to equal a size that is no larger,
     # that proves the bound. Until then its refusal waits here, by the id of its symbol's value.
     provisional: int | None = None

@@ -5,6 +5,7 @@
 The node keeps its host kernel, for concrete values and for a Session that finds the host faster.
 """
 
+import dataclasses
 from collections.abc import Container
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxops.ir.analysis import sized_by_host_data
 from jaxops.kernels import registry
 from jaxops.kernels.array.selection_on_device import stitched
 from jaxops.kernels.binder import Call
+from jaxops.kernels.sparse import when_full
 
 
 def use_device_forms(program: Program, after_host_ops: bool, among: Container[Node] | None = None) -> None:
@@ -30,8 +32,36 @@ def use_device_forms(program: Program, after_host_ops: bool, among: Container[No
         if node.call and uneven.isdisjoint(node.inputs) and _has_device_form(node):
             node.call.device = Call(registry.device_forms[node.op], node.call.attrs, node.call.name)
             node.call.device.counts_a_longest_row = node.op == "Where" and _is_sequence_mask(node.inputs[0])
+            if node.op == "SparseFillEmptyRows":
+                _offer_forms_when_full(node)
             if after_host_ops and node.call.kernel.op.endswith("DynamicStitch"):
                 _stitch_whole(node)
+
+
+def _offer_forms_when_full(filling: Node) -> None:
+    """To the ops of a lookup of ids that came as a dense tensor, with -1 for one that is missing."""
+    chain, pending = {filling}, [filling.inputs[0]]
+    while pending:
+        node = _behind(pending.pop(), "SparseReshape", "Reshape")
+        if node.op == "GatherV2":
+            pending += node.inputs[:2]
+        elif node.op == "Where" and _tests_for_missing(node.inputs[0]):
+            chain.add(node)
+        else:
+            return
+    for node in chain:
+        if node.call and (device := node.call.device):
+            kernel = dataclasses.replace(device.kernel, function=when_full.FORMS[node.op])
+            node.call.when_full = Call(kernel, device.attrs, device.name)
+
+
+def _tests_for_missing(mask: Ref) -> bool:
+    test = _behind(mask)
+    if test.op == "LogicalAnd":
+        return all(map(_tests_for_missing, test.inputs))
+    if test.op not in ("NotEqual", "GreaterEqual", "Greater"):
+        return False
+    return _number((_behind(test.inputs[1], "Cast"), 0)) == (-1 if test.op == "NotEqual" else 0)
 
 
 def _must_be_on_host(node: Node) -> bool:
