@@ -104,7 +104,7 @@ def _watch_ops():
             examples[call.kernel.op].append(example)
         return results
 
-    def direct(node, constants, original=call_list._direct):
+    def direct(node, constants, context, original=call_list._direct):
         """A host stage calls most kernels past `Call.__call__`."""
 
         def noted(values):
@@ -116,7 +116,7 @@ def _watch_ops():
             _note(node.call.kernel.op, "test")
             return results
 
-        return (call := original(node, constants)) and noted
+        return (call := original(node, constants, context)) and noted
 
     def implement(reader, node, spec, original=Reader._implement):
         original(reader, node, spec)

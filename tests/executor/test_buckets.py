@@ -12,7 +12,7 @@ import tensorflow as tf
 
 import jaxops
 from jaxops import errors
-from jaxops.executor.buckets import programs as bucket_programs
+from jaxops.executor.buckets import tightening
 from jaxops.executor.stage_program import Learned
 
 tf1 = tf.compat.v1
@@ -132,27 +132,42 @@ def test_what_cannot_be_padded_runs_at_exact_shapes_and_says_why(kind):
 
 
 def test_the_time_lost_to_padding_pays_for_tighter_programs(monkeypatch):
-    monkeypatch.setattr(bucket_programs, "_EARLY", 0)
+    monkeypatch.setattr(tightening, "_EARLY", 0)
+    monkeypatch.setattr(tightening, "_LAUNCH", 0)
     padded, exact, fetches = sessions(lambda: tf.nn.softmax(placeholder("x", None, 4), 0))
 
     def serve(sizes):
         for size in sizes:
             feeds = {"x:0": normal(size, 4)}
             np.testing.assert_allclose(padded.run(fetches, feeds), exact.run(fetches, feeds), 1e-5)
-        programs.settle()
+        programs.tightener.settle()
 
     for size in (250, 200):
         padded.run(fetches, {"x:0": normal(size, 4)})
     programs = programs_of(padded, fetches, ["x:0"])
-    programs._seconds = 1e6
+    programs.compile_seconds = 1e6
     serve([19, 20] * 10)
     assert programs.compilations == 2
-    programs._seconds = 0
+    programs.compile_seconds = 0
     serve([19, 20] * 10)
     assert "n from 2 to 20" in padded.explain(fetches, ["x:0"])
-    programs._seconds = 0
+    programs.compile_seconds = 0
     serve([100] * 40)
     assert programs.launch(None, [normal(100, 4)], Learned()).__class__.__name__ == "Launch"
+
+
+@pytest.mark.parametrize("launch, added", [(0, [20, 64, 128]), (1e6, [])])
+def test_the_first_tighter_programs_come_together_unless_the_padding_is_free(monkeypatch, launch, added):
+    monkeypatch.setattr(tightening, "_LAUNCH", launch)
+    padded, _, fetches = sessions(lambda: tf.nn.softmax(placeholder("x", None, 4), 0))
+    for size in (250, 200):
+        padded.run(fetches, {"x:0": normal(size, 4)})
+    programs = programs_of(padded, fetches, ["x:0"])
+    programs.compile_seconds = 1e-9
+    for size in (*range(17, 21), *range(59, 65), *range(124, 129)):
+        padded.run(fetches, {"x:0": normal(size, 4)})
+    programs.tightener.settle()
+    assert [line.split()[-1] for line in programs.describe()] == [*map(str, added), "256"]
 
 
 def test_threads_share_buckets():

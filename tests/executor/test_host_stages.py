@@ -29,9 +29,9 @@ def served(build, requests):
         return ours.explain(fetches, feeds)
 
 
-def records(count, columns):
+def records(count, columns, least=0):
     def example():
-        ids = {f"c{n}": RNG.integers(7, size=RNG.integers(2)) for n in range(columns)}
+        ids = {f"c{n}": RNG.integers(7, size=RNG.integers(least, 2)) for n in range(columns)}
         features = {key: {"int64_list": {"value": value}} for key, value in ids.items()}
         return tf.train.Example(features={"feature": features}).SerializeToString()
 
@@ -50,10 +50,27 @@ def feature_columns(columns):
 
 
 def test_feature_columns_are_one_program_after_parsing():
-    explained = served(lambda: feature_columns(4), [records(5, 4) for _ in range(6)])
+    explained = served(lambda: feature_columns(4), [records(5, 4, least=1) for _ in range(6)])
     host, device = (line for line in explained.splitlines() if not line.startswith(" "))
     assert host.startswith("host") and "compilations: 1" in device
     assert "Unique" not in explained and "SparseFillEmptyRows" not in explained.partition("device")[0]
+
+
+@pytest.mark.parametrize("shapes", [[(3, 2)] * 3, [(600, 1)] * 3, [(4, 2), (7, 3), (6, 2), (5, 3)]])
+def test_a_lookup_guesses_that_no_id_is_missing_until_one_is(shapes):
+    def build():
+        dense = tf1.placeholder(tf.int64, [None, None], "ids")
+        places = tf.where(tf.not_equal(dense, -1))
+        sparse = tf.SparseTensor(places, tf.gather_nd(dense, places), tf.shape(dense, tf.int64))
+        return tf.nn.safe_embedding_lookup_sparse(tf.constant(floats(7, 2)), sparse), places
+
+    full = [{"ids:0": RNG.integers(7, size=shape)} for shape in shapes[:3]]
+    with_gaps = [{"ids:0": RNG.integers(-2, 3, size=shape)} for shape in shapes]
+    for extra, requests in enumerate([full, [*full, *with_gaps, *full]]):
+        assert f"compilations: {len(set(shapes[:2])) + extra + extra * (len(set(shapes)) > 1)} " in served(
+            build, requests
+        )
+    served(build, [*full, {"ids:0": np.zeros((0, 2), int)}, {"ids:0": np.zeros((3, 0), int)}])
 
 
 @pytest.mark.parametrize("listed", [True, False])

@@ -86,7 +86,7 @@ class CallList:
 
 
 def _fetch(node: Node, values: list[Any]) -> bool:
-    """Bring to the host the device arrays whose values are read. Says whether a direct call takes them now."""
+    """Bring to the host the device arrays whose values are read. Says whether a direct call takes them."""
     assert node.call is not None
     for at, (role, kind) in enumerate(node.call.inputs):
         if kind:

@@ -96,7 +96,11 @@ class DeviceStage:
         self._learned = Learned()
         if store.placement is None and all(most < 0 for most in self._keyed):
             self._plain = Given(
-                (None,) * len(segment.inputs), (None,) * len(program.cells), (), program.donated, self._learned
+                (None,) * len(segment.inputs),
+                (None,) * len(program.cells),
+                (),
+                program.donated,
+                self._learned,
             )
         self._changes_cells = bool(self._written) or any(node.writes for node in segment.nodes)
 

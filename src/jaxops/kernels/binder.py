@@ -114,11 +114,14 @@ class Call:
         function = functools.partial(self.kernel.function, **self._keywords(context, np))
         is_flat = all(type(span) is int for span in self.spans)
         has_one = [port.is_list for port in self.spec.outputs] == [False]
-        types = [dtype.numpy if dtype.is_numeric or dtype is dtypes.string else _NO_ARRAY for dtype in self.output_dtypes]
+        types = [
+            dtype.numpy if dtype.is_numeric or dtype is dtypes.string else _NO_ARRAY
+            for dtype in self.output_dtypes
+        ]
 
         def call(inputs: Sequence[Value]) -> list[Value]:
-            result = function(*(inputs if is_flat else map(list(inputs).__getitem__, self.spans)))
-            results = [result] if has_one else self._flat(result)
+            result = function(*(inputs if is_flat else [list(inputs)[span] for span in self.spans]))
+            results: list[Any] = [result] if has_one else self._flat(result)
             for at, value in enumerate(results):
                 if (
                     type(value) is not np.ndarray

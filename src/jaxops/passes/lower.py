@@ -21,6 +21,7 @@ from jaxops.passes.prune import prune
 from jaxops.passes.read import Reader
 from jaxops.passes.rewrites.accumulators import share_unchanging_reads
 from jaxops.passes.rewrites.callbacks import use_callbacks
+from jaxops.passes.rewrites.constants import sink_constants
 from jaxops.passes.rewrites.device_forms import use_device_forms
 from jaxops.passes.rewrites.lookups import drop_needless_uniques
 from jaxops.passes.rewrites.mixed_precision import use_bfloat16
@@ -86,6 +87,8 @@ def lower(
         rewrite(program, store, after_host_ops=pure)
         prune(program)
         if share_unchanging_reads(program):
+            prune(program)
+        if not differentiated and sink_constants(program):
             prune(program)
         if pad:
             join_slice_gradients(program)

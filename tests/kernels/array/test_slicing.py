@@ -2,9 +2,11 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from hypothesis.extra.numpy import basic_indices
 
 from jaxops import errors, raw_ops
+from jaxops.kernels.array import slicing
 
 from oracle import assert_same, floats, row, strings, table
 
@@ -71,6 +73,27 @@ def test_any_index_reads_and_writes_as_in_numpy(index):
     for read, update in both(X), jax.jit(both)(X):
         assert_same(read, X[index])
         assert_same(update, written)
+
+
+@given(st.data())
+def test_numpy_and_the_window_read_any_arguments_alike(data):
+    entries = st.integers(-6, 6) | st.sampled_from([-(2**63), 2**63 - 1])
+    count = data.draw(st.integers(0, 4))
+    begin, end = (np.int64(data.draw(st.lists(entries, min_size=count, max_size=count))) for _ in "be")
+    strides = np.int64(data.draw(st.lists(st.integers(-2, 3), min_size=count, max_size=count)))
+    masks = [data.draw(st.just(0) | st.integers(0, 31)) for _ in range(5)]
+    names = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask"
+
+    def read():
+        return raw_ops.StridedSlice(input=X, begin=begin, end=end, strides=strides, **dict(zip(names, masks)))
+
+    try:
+        want = slicing.strided_window(X.shape, begin, end, strides, *masks).read(X, np)
+    except errors.InvalidArgumentError:
+        with pytest.raises(errors.InvalidArgumentError):
+            read()
+    else:
+        assert_same(read(), want)
 
 
 def test_a_traced_index_is_batched_and_differentiated():

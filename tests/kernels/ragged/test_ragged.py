@@ -3,7 +3,8 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from jaxops import raw_ops
+from jaxops import errors, raw_ops
+from jaxops.kernels.ragged import dense_results
 
 from oracle import agree, assert_same, floats, ints, row, strings, table
 
@@ -129,3 +130,34 @@ def test_variants_and_their_gradient(batched):
         return [same, decoded(tf.stack([encoded, encoded]), 3), tf.gradients(same[-1] ** 2, values)]
 
     agree(build)
+
+
+@pytest.mark.parametrize("values", [WORDS, floats(5)])
+@pytest.mark.parametrize(
+    "partitions",
+    [
+        [i64(4), ROW_IDS],
+        [i64(3), ROW_IDS],
+        [INNER],
+        [i64([0, 0, 2, 4])],
+        [i64(2), ROW_IDS],
+        [i64([0, 4, 3, 5])],
+    ],
+)
+def test_one_level_of_rows_is_filled_up_as_any_other(values, partitions, monkeypatch):
+    def outcome():
+        kinds = ["FIRST_DIM_SIZE", "VALUE_ROWIDS"] if len(partitions) == 2 else ["ROW_SPLITS"]
+        try:
+            return raw_ops.RaggedTensorToTensor(
+                shape=i64(-1),
+                values=values,
+                default_value=values[1, ...],
+                row_partition_tensors=partitions,
+                row_partition_types=kinds,
+            ).tolist()
+        except errors.InvalidArgumentError as error:
+            return str(error)
+
+    quickly = outcome()
+    monkeypatch.setattr(dense_results, "_row_lengths", lambda *_: None)
+    assert quickly == outcome()

@@ -138,3 +138,25 @@ def test_a_replacement_in_many_strings(pattern):
         want = tf.raw_ops.StaticRegexReplace(input=texts, **given).numpy().tolist()
         assert raw_ops.StaticRegexReplace(input=texts, **given).tolist() == want
         assert raw_ops.StaticRegexReplace(input=[texts] * 200, **given).tolist() == [want] * 200
+
+
+@pytest.mark.parametrize("rewrite", ["", "_", "\\", "é"])
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"""[!"#$%&()\*\+,-\./:;<=>?@\[\\\]^_`{|}~\']""",
+        r"[a-c\s\d]",
+        r"[^a]",
+        r"[\W]",
+        "[aé]",
+        r"[\x80-\xff]",
+        "[a][b]",
+    ],
+)
+def test_a_class_of_characters_is_replaced_as_by_the_regex(pattern, rewrite):
+    texts = strings([*ODD, bytes(range(256)), b"\xe2a\x82!"])
+    given = {"input": texts, "pattern": pattern, "rewrite": rewrite}
+    assert (
+        raw_ops.StaticRegexReplace(**given).tolist()
+        == tf.raw_ops.StaticRegexReplace(**given).numpy().tolist()
+    )

@@ -131,7 +131,8 @@ class PaddedLaunch(Launch):
         places = {id(leaf): at for at, leaf in enumerate(self._places)}
         sizes = dict(zip(self._choice.program.bucket.symbols, self._choice.sizes or []))
         leaves, structure = jax.tree_util.tree_flatten(result)
-        return structure.unflatten(
+        return jax.tree_util.tree_unflatten(
+            structure,
             [self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x for x in leaves]
         )
 

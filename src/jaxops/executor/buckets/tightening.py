@@ -1,8 +1,8 @@
 """Compiles tighter buckets, and exact programs for shapes that keep coming, in the background.
 
 Compiling takes cores and the GIL from the requests, so it has to pay. The first few programs are compiled
-together, as soon as there are some requests to go by, if the padding is costly enough. A later one is compiled
-when it would already have saved the time that this takes.
+together, as soon as there are some requests to go by, if the padding is costly enough. A later one is
+compiled when it would already have saved the time that this takes.
 """
 
 import contextlib
@@ -100,7 +100,7 @@ class Tightener:
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
-    """On a thread with this one's settings. JAX keeps them by thread, and they are part of a program's key."""
+    """On a thread with this one's settings. JAX keeps them by thread, and a program's key holds them."""
     settings = [
         (each, each.value) for each in (jax.enable_x64, jax.default_matmul_precision, jax.default_device)
     ]

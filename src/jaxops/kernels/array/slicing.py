@@ -313,7 +313,7 @@ def _numpy_index(
     new_axis_mask: int,
     shrink_axis_mask: int,
 ) -> tuple[Any, ...]:
-    """StridedSlice's arguments as NumPy's index, which suits any shape. NumPy refuses it if they are invalid."""
+    """StridedSlice's arguments as NumPy's index, for any shape. NumPy refuses it if they are invalid."""
     invalid = (..., ...)
     if not len(begins) == len(ends) == len(steps) < 32 or ellipsis_mask >> len(steps):
         return invalid

@@ -1,8 +1,7 @@
 """Conversions between element types, and between complex numbers and their parts."""
 
-from typing import Any
-
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import ml_dtypes

@@ -38,7 +38,7 @@ def _axes(indices: np.ndarray, x: Array) -> tuple[int, ...]:
 @kernel("Sum", traits=REDUCES, on_sizes=operator.add)
 def reduce_sum(input: Array, reduction_indices: Static, *, keep_dims: bool, xp: NumPyLike) -> Array:
     x = widened(input)
-    return (np.add.reduce if xp is np else xp.sum)(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
+    return xp.sum(x, _axes(reduction_indices, x), x.dtype, keepdims=keep_dims)
 
 
 @kernel("Prod", traits=REDUCES, on_sizes=operator.mul)

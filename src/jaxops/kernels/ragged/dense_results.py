@@ -17,7 +17,7 @@ from jaxops.kernels.sparse.counting import dense_counts
 from jaxops.kernels.sparse.layout import scattered
 from jaxops.kernels.symbols import at_most, larger, surely_at_most
 from jaxops.kernels.traits import MAKES_DENSE
-from jaxops.kernels.values import is_traced, to_host
+from jaxops.kernels.values import is_known, is_traced, to_host
 
 _MOST_ROWS = 2**20
 
@@ -62,7 +62,7 @@ def _width(columns: Array) -> int:
     return run_time_size(lax.reduce(columns, columns.dtype.type(-1), lax.max, [0]) + 1, columns.shape[0])
 
 
-def _row_lengths(kinds: tuple[str, ...], partitions: list[np.ndarray], count: int) -> np.ndarray | None:
+def _row_lengths(kinds: tuple[str, ...], partitions: list[Array], count: int) -> np.ndarray | None:
     """If `count` values make one level of rows, and the partition is valid."""
     if kinds == ("FIRST_DIM_SIZE", "VALUE_ROWIDS") and [p.shape for p in partitions] == [(), (count,)]:
         height, rows = partitions[0].item(), partitions[1]
@@ -71,7 +71,7 @@ def _row_lengths(kinds: tuple[str, ...], partitions: list[np.ndarray], count: in
     elif kinds == ("ROW_SPLITS",) and [p.ndim for p in partitions] == [1] and partitions[0].size > 1:
         splits = partitions[0]
         if splits[0] == 0 and splits[-1] == count and (splits[1:] >= splits[:-1]).all():
-            return splits[1:] - splits[:-1]
+            return np.subtract(splits[1:], splits[:-1])
     return None
 
 
@@ -88,10 +88,10 @@ def to_tensor(
     kinds, partitions = list(row_partition_types), list(row_partition_tensors)
     # The usual case on the host, such as rows of tokens that are filled up to the longest, takes few calls.
     is_usual = xp is np and values.ndim == 1 and not default_value.ndim and shape.tolist() in (-1, [-1, -1])
-    if is_usual and all(type(partition) is np.ndarray for partition in partitions):
+    if is_usual and is_known(*partitions):
         lengths = _row_lengths(row_partition_types, partitions, len(values))
         if lengths is not None:
-            return ragged.padded(values, lengths, default_value)
+            return ragged.padded(np.asarray(values), lengths, np.asarray(default_value))
     require(
         len(kinds) == len(partitions), f"there are {len(kinds)} partition types for {len(partitions)} tensors"
     )

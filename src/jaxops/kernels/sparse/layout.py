@@ -114,7 +114,7 @@ def flat_positions(indices: Array, dims: Sequence[int]) -> Array:
 
 
 def dense_if_canonical(indices: Any, values: Any, dims: list[int], default: Any) -> np.ndarray | None:
-    """A sparse tensor on the host as a dense one, unless its indices are out of order or outside its shape."""
+    """A sparse tensor on the host as a dense one, unless its indices are out of order or out of range."""
     count = math.prod(dims)
     if not dims or min(dims) <= 0 or count * values.itemsize > limits.TENSOR_BYTES:
         return None

@@ -1,8 +1,8 @@
 """The forms of the ops in a sparse embedding lookup, on the guess that no id is missing.
 
 Feature columns make a dense batch of ids sparse, drop the invalid ones and fill the rows that are then empty.
-Usually none is invalid, and then no size depends on data. Each form checks the guess, and fails as a size past
-its bound does, so a Session runs the stage again without it.
+Usually none is invalid, and then no size depends on data. Each form checks the guess, and fails as a size
+past its bound does, so a Session runs the stage again without it.
 """
 
 import jax.numpy as jnp
@@ -12,8 +12,11 @@ from jax import lax
 from jaxops.kernels import Array, Offset, Static, check, namespace, require
 from jaxops.kernels.array.arguments import places, require_rank, sizes
 from jaxops.kernels.checks import Outgrown
+from jaxops.kernels.registry import KernelFunction
 from jaxops.kernels.sparse.layout import require_sparse
+from jaxops.kernels.sparse.structure_on_device import filled_rows
 from jaxops.kernels.symbols import is_symbolic
+from jaxops.kernels.values import to_device
 
 _MOST_KNOWN = 512  # indices that are worked out at trace time
 
@@ -38,8 +41,10 @@ def fill_empty_rows(
     ends = [xp.asarray(end, rows.dtype).reshape(1) for end in (-1, height)]
     steps = xp.concatenate([rows, ends[1]]) - xp.concatenate([ends[0], rows])
     in_order = ((steps == 0) | (steps == 1)).all() & ((rows >= 0) & (rows < height)).all()
+    if xp is np and not in_order:
+        return filled_rows(to_device(indices), values, height, default_value)
     check(in_order, "a row is empty or out of order", error=Outgrown)
     return indices, values, xp.zeros(height, bool), places(rows.shape[0], xp)
 
 
-FORMS = {"Where": where, "SparseFillEmptyRows": fill_empty_rows}
+FORMS: dict[str, KernelFunction] = {"Where": where, "SparseFillEmptyRows": fill_empty_rows}
