@@ -28,6 +28,7 @@ Direct = Callable[[Sequence[Any]], Sequence[Any]]
 _ARRAYS = frozenset([np.ndarray])
 _FEW = 16  # elements of an input whose value may be a key
 _REMEMBERED = 64  # results of each node
+_CREDIT, _MISS = 256, 4  # a call adds 1 to a node's credit, and a miss costs more. With none left, it forgets
 
 
 class _Step(NamedTuple):
@@ -150,7 +151,8 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
 
     @functools.lru_cache(_REMEMBERED)
     def remembered(*keys: tuple[np.dtype, tuple[int, ...], bytes | None]) -> Sequence[Any] | None:
-        values = list(fixed)
+        nonlocal credit
+        values, credit = list(fixed), credit - _MISS
         for at, (dtype, shape, data) in zip(varying, keys):
             is_read = data is not None
             values[at] = (
@@ -158,10 +160,13 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
             )
         return _kept(call(values))
 
-    ports = [(at, at in read) for at in varying]
+    ports, credit = [(at, at in read) for at in varying], _CREDIT
 
     def direct(values: Sequence[Any]) -> Sequence[Any]:
-        keys = []
+        nonlocal credit
+        if credit < 0:
+            return call(values)
+        keys, credit = [], min(credit + 1, _CREDIT)
         for at, is_read in ports:
             if is_read and values[at].size > _FEW:
                 return call(values)

@@ -68,6 +68,8 @@ class Feed:
 
     def checked(self, value: Any) -> Any:
         """The value as an array of this tensor's type and shape."""
+        if type(value) is np.ndarray and not value.flags.c_contiguous and 0 not in value.strides:
+            value = value.copy()  # or NumPy keeps its order in every result, and each launch has to undo that
         if type(value) is np.ndarray and (value.dtype, value.shape) == self._accepted:
             return value
         if isinstance(value, Resource | Variant):

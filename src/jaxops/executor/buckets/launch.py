@@ -1,6 +1,7 @@
 """One call of a function's programs: pads its arrays, runs the program, and trims the result."""
 
 import contextlib
+import math
 import operator
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from jaxops.executor.buckets.programs import Programs
 
 _TIMED_EVERY = 64  # calls
+_ALIGNMENT, _WORTH_ALIGNING = 64, 2**16  # bytes
 _SHAPE = operator.attrgetter("shape")
 
 
@@ -137,10 +139,19 @@ class PaddedLaunch(Launch):
         )
 
 
+def _zeros(shape: Dims, dtype: np.dtype) -> np.ndarray:
+    """If they are many, at an address from which a CPU device takes them with no copy."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _WORTH_ALIGNING:
+        return np.zeros(shape, dtype)
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _ALIGNMENT)
+
+
 def _padded_to(array: Any, shape: Dims) -> Any:
     """On the host, since on a device each size would compile."""
     if array.shape == shape:
         return array
-    wide = np.zeros(shape, array.dtype)
+    wide = _zeros(shape, array.dtype)
     wide[tuple(map(slice, array.shape))] = jax.device_get(array) if isinstance(array, jax.Array) else array
     return wide

@@ -14,7 +14,7 @@ _DATA_DEPENDENT = "the shape of its result depends on the data"
 @kernel("Where", host=_DATA_DEPENDENT)
 def where(input: np.ndarray) -> np.ndarray:
     require_rank(input, "input", 1)
-    return np.argwhere(input)
+    return input.nonzero()[0][:, None] if input.ndim == 1 else np.argwhere(input)
 
 
 def _labels(values: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxops.errors import InvalidArgumentError
 from jaxops.kernels import Array, NumPyLike, Shaped, Static, kernel, require
 from jaxops.kernels.array.arguments import axis_in, scalar, sizes, vector
 from jaxops.kernels.matching import along, broadcast_size, common_size, in_shape, nonnegative
@@ -17,10 +18,9 @@ from jaxops.schema.tensors import PartialShape, compatible, format_shape
 def _counts(counts: int | tuple[int, ...], out_type: DType) -> np.ndarray:
     if is_symbolic(*counts) if isinstance(counts, tuple) else is_symbolic(counts):
         return np.array(counts, object)
-    result = np.array(counts, np.int64)
-    fits = out_type.is_wide or result.max(initial=0) < 2**31
-    require(fits, f"{result.tolist()} does not fit in {out_type}; set out_type to int64")
-    return result
+    if not out_type.is_wide and (max(counts, default=0) if isinstance(counts, tuple) else counts) >= 2**31:
+        raise InvalidArgumentError(f"{np.array(counts).tolist()} does not fit in {out_type}; set out_type to int64")
+    return np.array(counts, out_type.numpy)
 
 
 @kernel("Shape")
@@ -58,6 +58,11 @@ def ensure_shape(input: Array, *, shape: PartialShape, xp: NumPyLike) -> Array:
 
 @kernel("Reshape", traits=RESHAPES)
 def reshape(tensor: Array, shape: Static, *, xp: NumPyLike) -> Array:
+    if xp is np and shape.ndim == 1 and shape.dtype.kind == "i" and min(dims := shape.tolist(), default=0) >= -1:
+        try:
+            return tensor.reshape(dims)
+        except ValueError:  # what follows says what is wrong, or knows what -1 means beside a 0
+            pass
     dims = vector(np.atleast_1d(shape), "shape")
     wrong = f"shape = {dims} may hold only one -1"
     require(dims.count(-1) <= 1, wrong)

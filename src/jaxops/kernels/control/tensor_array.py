@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.errors import AbortedError
+from jaxops.errors import AbortedError, InvalidArgumentError
 from jaxops.kernels import Array, Cell, Offset, Resource, Static, Variant, is_known, kernel, require
 from jaxops.kernels.array.arguments import places
 from jaxops.kernels.context import NeedsHost, current
@@ -67,18 +67,19 @@ class TensorArray(Resource):
 
     @property
     def contents(self) -> _Contents:
-        require(self.cell.content is not None, f"the TensorArray {self.name!r} is closed")
-        return self.cell.content
+        if (contents := self.cell.content) is None:
+            raise InvalidArgumentError(f"the TensorArray {self.name!r} is closed")
+        return contents
 
     def items(self, dtype: DType | None = None) -> TensorList:
         items = self.contents.lists[self.source]
-        require(dtype in (None, items.dtype), f"the TensorArray holds {items.dtype}, not {dtype}")
+        if dtype not in (None, items.dtype):
+            raise InvalidArgumentError(f"the TensorArray holds {items.dtype}, not {dtype}")
         return items
 
     def update(self, items: TensorList) -> None:
-        self.cell.value = dataclasses.replace(
-            self.contents, lists={**self.contents.lists, self.source: items}
-        )
+        old = self.contents
+        self.cell.value = _Contents({**old.lists, self.source: items}, old.written, old.cleared)
 
     def _tracked(self, indices: Array) -> frozenset[int]:
         tracks = self.source == _FORWARD and is_known(indices) and not current().conditional
@@ -94,7 +95,7 @@ class TensorArray(Resource):
 
     def writing(self, indices: Array, dtype: DType, shape: PartialShape) -> TensorList:
         positions, contents, items = self._tracked(indices), self.contents, self.items(dtype)
-        for index in positions & (contents.written | contents.cleared):
+        for index in (positions & contents.written) | (positions & contents.cleared):
             require(False, f"index {index} has already been written or read")
         if (
             is_known(indices)
@@ -106,7 +107,7 @@ class TensorArray(Resource):
                 (indices < items.length).all(), f"an index is not in an array of fixed size {items.length}"
             )
         if positions:
-            self.cell.value = dataclasses.replace(contents, written=contents.written | positions)
+            self.cell.value = _Contents(contents.lists, contents.written | positions, contents.cleared)
         if self.identical and not current().conditional:
             return dataclasses.replace(items, element_shape=merged(items.element_shape, shape))
         return items

@@ -36,7 +36,8 @@ def shape_of(item: Any) -> tuple[int, ...]:
 
 def merged(a: PartialShape, b: PartialShape) -> PartialShape:
     """All that two descriptions say about one shape."""
-    require(compatible(a, b), f"the element shapes {format_shape(a)} and {format_shape(b)} are incompatible")
+    if not compatible(a, b):
+        raise InvalidArgumentError(f"the element shapes {format_shape(a)} and {format_shape(b)} are incompatible")
     if a is None or b is None:
         return b if a is None else a
     return tuple(y if x is None else x for x, y in zip(a, b))
@@ -209,8 +210,9 @@ class ItemList(TensorList):
         return self.with_items(self.items[:size] + (None,) * (size - len(self.items)))
 
     def _position(self, index: Array) -> int:
-        require(0 <= index < len(self.items), f"index {index} is not in a list of {len(self.items)} elements")
-        return int(index)
+        at = int(index)
+        require(0 <= at < len(self.items), f"index {at} is not in a list of {len(self.items)} elements")
+        return at
 
     def _unset(self, shape: PartialShape, among: Sequence[Any]) -> np.ndarray:
         shape = merged(self.element_shape, shape)
@@ -239,6 +241,8 @@ class ItemList(TensorList):
         if not is_known(index):
             return self.packed().set(index, item, grow)
         self.admit(shape_of(item))
+        if grow and int(index) == len(self.items):
+            return self.with_items((*self.items, item))
         grown = self.resized(int(index) + 1) if grow and index >= len(self.items) else self
         at = grown._position(index)
         return self.with_items((*grown.items[:at], item, *grown.items[at + 1 :]))

@@ -8,10 +8,12 @@ from jaxops.kernels import Array, is_known, namespace, require
 from jaxops.kernels.matching import nonnegative
 from jaxops.kernels.symbols import as_number, smaller
 
+_LEAST = np.finfo(np.float32).min
+
 
 def as_rounded(product: Array) -> Array:
     """A float32 product that the compiler cannot fuse into a later sum, which would round differently."""
-    return namespace(product).maximum(product, np.finfo(np.float32).min)
+    return namespace(product).maximum(product, _LEAST)
 
 
 def new_size(images: Array, size: np.ndarray) -> list[int]:

@@ -28,9 +28,9 @@ _BLOCK = 128  # candidates that the host compares at once
 def _extents(boxes: Array) -> Array:
     """Boxes of shape [..., 4], given by any two opposite corners, as [5, ...]: four sides and the area."""
     xp = namespace(boxes)
-    y0, x0, y1, x1 = xp.moveaxis(boxes.astype(np.float32), -1, 0)
+    y0, x0, y1, x1 = boxes.astype(np.float32).transpose(-1, *range(boxes.ndim - 1))
     top, left, bottom, right = xp.minimum(y0, y1), xp.minimum(x0, x1), xp.maximum(y0, y1), xp.maximum(x0, x1)
-    return xp.stack([top, left, bottom, right, (bottom - top) * (right - left)])
+    return xp.array([top, left, bottom, right, (bottom - top) * (right - left)])
 
 
 def _iou(a: Array, b: Array) -> Array:
@@ -63,10 +63,10 @@ def _select_on_host(
             block = block[~clashes(np.array(kept)[:, None], block).any(0)]
         dropped = 0
         rows = np.packbits(clashes(block[:, None], block), 1, bitorder="little")
-        for at, (index, row) in enumerate(zip(block.tolist(), rows)):
+        for at, index in enumerate(block.tolist()):
             if not dropped >> at & 1:
                 kept.append(index)
-                dropped |= int.from_bytes(row.tobytes(), "little")
+                dropped |= int.from_bytes(rows[at].tobytes(), "little")
     return np.array(kept[:count], np.int32)
 
 
@@ -172,6 +172,8 @@ def soft_suppression(
     if pad_to_max_output_size:
         limits.check_tensor_size((count,), 4)
         return _select(boxes[None], scores[None], count, count, threshold, floor, sigma)[1:]
+    if not scores.size:
+        return np.zeros(0, np.int32), scores, 0
     extents = _extents(boxes)
     if sigma > 0:
         kept, kept_scores = _select_softly_on_host(

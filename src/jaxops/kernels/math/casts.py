@@ -26,7 +26,9 @@ def float_to_integer(x: Array, dtype: np.dtype) -> Array:
     xp = namespace(x)
     x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
     signed: Any = np.int64 if dtype.itemsize == 8 else np.int32
-    least = np.iinfo(signed).min
+    least = -(2**63 if dtype.itemsize == 8 else 2**31)
+    if xp is np and not x.ndim and 0 <= x.item() < 2**31:  # such as a size
+        return x.astype(signed).astype(dtype)
     result = xp.where(x < -float(least), xp.maximum(x, least), least).astype(signed).astype(dtype)
     if dtype.kind == "u" and dtype.itemsize >= 4:
         return xp.where(x > 0, x.astype(dtype), result)
