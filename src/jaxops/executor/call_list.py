@@ -148,6 +148,7 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
     read = [at for at in varying if node.call.inputs[at].role is not Role.SHAPED]
     if not all(node.call.input_dtypes[at].is_numeric for at in read):
         return call
+    credit = _CREDIT
 
     @functools.lru_cache(_REMEMBERED)
     def remembered(*keys: tuple[np.dtype, tuple[int, ...], bytes | None]) -> Sequence[Any] | None:
@@ -160,7 +161,7 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
             )
         return _kept(call(values))
 
-    ports, credit = [(at, at in read) for at in varying], _CREDIT
+    ports = [(at, at in read) for at in varying]
 
     def direct(values: Sequence[Any]) -> Sequence[Any]:
         nonlocal credit

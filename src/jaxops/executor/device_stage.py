@@ -113,7 +113,7 @@ class DeviceStage:
         self._learn(self._learned._replace(asks=True))
 
     def guess_again(self, failed: Learned) -> bool:
-        """After a run with these guesses outgrew a bound. Says whether others are worth a try."""
+        """After a run with these guesses has failed. Says whether others are worth a try."""
         if failed != self._learned:  # another thread has been here
             return True
         if self.program.guesses_full and not failed.misses_ids:

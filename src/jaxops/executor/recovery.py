@@ -22,7 +22,7 @@ from jaxops.errors import CancelledError, InternalError, OpError, ResourceExhaus
 from jaxops.executor.device_stage import BoundOutgrown, CheckFailed, LoopStopped
 from jaxops.executor.host_stage import interpret
 from jaxops.executor.partition import Segment
-from jaxops.executor.stage_program import Untraceable
+from jaxops.executor.stage_program import Untraceable, WrongGuess
 from jaxops.interrupts import uninterrupted
 from jaxops.ir.analysis import owned_cells
 from jaxops.kernels.store import Store
@@ -79,6 +79,8 @@ def run_compiled(
             # The code says only that a check failed. The same nodes, run one by one, say on what value, or
             # get past what only a compiled program cannot do, such as outgrow a buffer.
             return _node_by_node(stage.segment, stage.store, [*map(detached, inputs)], attempt.undo)
+        except WrongGuess as failure:
+            stage.device.guess_again(failure.guesses)
         except Untraceable as untraceable:
             return stage.without(untraceable.node).run([*map(detached, inputs)], attempt, final)
 

@@ -37,6 +37,13 @@ class Untraceable(Exception):
         self.node = node
 
 
+class WrongGuess(Exception):
+    """The trace failed after a guess that no id is missing, which may be why."""
+
+    def __init__(self, guesses: "Learned") -> None:
+        self.guesses = guesses
+
+
 Fixed = tuple[list[Any], list[Any]]  # the arrays of the cells that are not donated, and the large constants
 
 
@@ -143,6 +150,10 @@ class StageProgram:
             try:
                 self._evaluate(values, gate, is_padded)
                 results = [self._leaving(ref, values[ref]) for ref in self.segment.outputs]
+            except OpError as error:
+                if context.guessed_full and not is_padded:
+                    raise WrongGuess(given.learned) from error
+                raise
             finally:
                 self.used_bounds |= context.used_bounds
                 self.guesses_steps |= context.used_guessed_steps

@@ -134,8 +134,7 @@ class PaddedLaunch(Launch):
         sizes = dict(zip(self._choice.program.bucket.symbols, self._choice.sizes or []))
         leaves, structure = jax.tree_util.tree_flatten(result)
         return jax.tree_util.tree_unflatten(
-            structure,
-            [self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x for x in leaves]
+            structure, [self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x for x in leaves]
         )
 
 

@@ -19,7 +19,9 @@ def _counts(counts: int | tuple[int, ...], out_type: DType) -> np.ndarray:
     if is_symbolic(*counts) if isinstance(counts, tuple) else is_symbolic(counts):
         return np.array(counts, object)
     if not out_type.is_wide and (max(counts, default=0) if isinstance(counts, tuple) else counts) >= 2**31:
-        raise InvalidArgumentError(f"{np.array(counts).tolist()} does not fit in {out_type}; set out_type to int64")
+        raise InvalidArgumentError(
+            f"{np.array(counts).tolist()} does not fit in {out_type}; set out_type to int64"
+        )
     return np.array(counts, out_type.numpy)
 
 
@@ -58,7 +60,12 @@ def ensure_shape(input: Array, *, shape: PartialShape, xp: NumPyLike) -> Array:
 
 @kernel("Reshape", traits=RESHAPES)
 def reshape(tensor: Array, shape: Static, *, xp: NumPyLike) -> Array:
-    if xp is np and shape.ndim == 1 and shape.dtype.kind == "i" and min(dims := shape.tolist(), default=0) >= -1:
+    if (
+        xp is np
+        and shape.ndim == 1
+        and shape.dtype.kind == "i"
+        and min(dims := shape.tolist(), default=0) >= -1
+    ):
         try:
             return tensor.reshape(dims)
         except ValueError:  # what follows says what is wrong, or knows what -1 means beside a 0

@@ -37,7 +37,9 @@ def shape_of(item: Any) -> tuple[int, ...]:
 def merged(a: PartialShape, b: PartialShape) -> PartialShape:
     """All that two descriptions say about one shape."""
     if not compatible(a, b):
-        raise InvalidArgumentError(f"the element shapes {format_shape(a)} and {format_shape(b)} are incompatible")
+        raise InvalidArgumentError(
+            f"the element shapes {format_shape(a)} and {format_shape(b)} are incompatible"
+        )
     if a is None or b is None:
         return b if a is None else a
     return tuple(y if x is None else x for x, y in zip(a, b))

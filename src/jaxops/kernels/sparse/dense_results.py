@@ -24,6 +24,7 @@ from jaxops.kernels.sparse.layout import (
     row_major,
     scattered,
 )
+from jaxops.kernels.symbols import is_symbolic
 from jaxops.kernels.traits import MAKES_DENSE
 
 
@@ -191,7 +192,8 @@ def reshape(
     old, new = sizes(input_shape, "input_shape"), vector(new_shape, "new_shape")
     size, given = math.prod(old), math.prod(dim for dim in new if dim != -1)
     dims = [size // given if dim == -1 and given else dim for dim in new]
-    fits = new.count(-1) <= 1 and min(dims, default=0) >= 0 and math.prod(dims) == size < 2**63
+    fits = new.count(-1) <= 1 and all(dim >= 0 for dim in dims) and math.prod(dims) == size
+    fits = fits and (is_symbolic(size) or size < 2**63)
     require(fits, f"a sparse tensor of shape {old} cannot be reshaped to {new}")
     if dims == old:
         return input_indices, input_shape

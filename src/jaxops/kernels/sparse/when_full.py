@@ -14,9 +14,7 @@ from jaxops.kernels.array.arguments import places, require_rank, sizes
 from jaxops.kernels.checks import Outgrown
 from jaxops.kernels.registry import KernelFunction
 from jaxops.kernels.sparse.layout import require_sparse
-from jaxops.kernels.sparse.structure_on_device import filled_rows
 from jaxops.kernels.symbols import is_symbolic
-from jaxops.kernels.values import to_device
 
 _MOST_KNOWN = 512  # indices that are worked out at trace time
 
@@ -41,8 +39,6 @@ def fill_empty_rows(
     ends = [xp.asarray(end, rows.dtype).reshape(1) for end in (-1, height)]
     steps = xp.concatenate([rows, ends[1]]) - xp.concatenate([ends[0], rows])
     in_order = ((steps == 0) | (steps == 1)).all() & ((rows >= 0) & (rows < height)).all()
-    if xp is np and not in_order:
-        return filled_rows(to_device(indices), values, height, default_value)
     check(in_order, "a row is empty or out of order", error=Outgrown)
     return indices, values, xp.zeros(height, bool), places(rows.shape[0], xp)
 

@@ -28,7 +28,9 @@ def sink_constants(program: Program) -> bool:
             if copies:
                 body.replace(copies, body.nodes)
                 if node.kind is Kind.LOOP and body is node.bodies[1]:  # they must still be seen not to change
-                    body.results = [(body.args[at], 0) if at in weights else x for at, x in enumerate(body.results)]
+                    body.results = [
+                        (body.args[at], 0) if at in weights else x for at, x in enumerate(body.results)
+                    ]
                 body.sort()
             moved |= sink_constants(body) or bool(copies)
     return moved
