@@ -9,7 +9,9 @@ import tensorflow as tf
 
 import jaxops
 from jaxops import errors
+from jaxops.executor.datasets import stages
 from jaxops.kernels.data.functions import Pacer
+from jaxops.kernels.image import host_resizing
 
 from oracle import assert_same, built, floats
 from pipelines import fetched, flat
@@ -127,6 +129,46 @@ def test_each_element_keeps_its_draws(name, calls, monkeypatch):
     np.testing.assert_array_equal(np.concatenate(found), np.concatenate(want))
 
 
+MEANS = np.float32([123.7, 116.3, 103.5])
+AFTER_A_RESIZE = {
+    "products and sums": lambda x, n: (x * 0.3 + 0.7 + 0.1) * tf.cast(n, tf.float32) - MEANS,
+    "quotients": lambda x, n: tf.clip_by_value((x / 41 - 1) / MEANS / tf.cast(n + 3, tf.float32), 0, 0.02),
+    "a flip and a cast": lambda x, n: tf.cast(tf.cond(n % 3 > 0, lambda: x[:, ::-1], lambda: x), tf.uint8),
+    "two resizes": lambda x, n: x - tf.image.resize(tf.fill([9 + n, 9, 3], 3.0), [75, 77]) / 7,
+    "two readers": lambda x, _: (x, tf.reverse(x, [0]) * x),
+}
+
+
+@pytest.mark.parametrize("name", AFTER_A_RESIZE)
+def test_a_resize_is_compiled_with_what_follows_and_rounds_the_same(name, monkeypatch):
+    def resized(n):
+        shape = [tf.where(n % 4 > 0, 65 + n, 400), 100 + n, 3]
+        pixels = tf.reshape(tf.range(tf.reduce_prod(shape)) * 7919 % 251, shape)
+        image = tf.image.resize(tf.cast(pixels, tf.uint8), [75, 77]) + tf.floor(uniform([], 1))
+        return AFTER_A_RESIZE[name](image, n)
+
+    def build():
+        return D.range(8, output_type=tf.int32).map(resized).batch(8)
+
+    want = np.stack([resized(n) for n in tf.range(8)], -4)  # eagerly, since TensorFlow's graphs regroup sums
+    with monkeypatch.context() as patched:
+        patched.setattr(host_resizing, "bilinear", None)
+        np.testing.assert_array_equal(*fetched(build)[1], want)
+    monkeypatch.setattr(stages, "starts_a_chain", lambda _: False)
+    np.testing.assert_array_equal(*fetched(build)[1], want)
+
+
+def test_a_branch_after_a_resize_may_change_the_shape():
+    def resized(n):
+        image = tf.image.resize(tf.fill([9 + n, 9, 3], 3.0), [75, 77])
+        return tf.size(
+            tf.cond(uniform([], 1) < tf.cast(n % 2, tf.float32), lambda: image, lambda: tf.ones(2))
+        )
+
+    (sizes,) = fetched(lambda: D.range(4).map(resized).batch(4))[1]
+    assert sizes.tolist() == [2, 75 * 77 * 3] * 2
+
+
 def test_a_run_that_fails_is_drawn_again_as_if_one_by_one(monkeypatch):
     """Whether an element that fails has drawn is left to chance in TensorFlow."""
     monkeypatch.setattr(Pacer, "wants_threads", lambda _: True)
@@ -150,6 +192,20 @@ def test_an_iterator_that_read_ahead_takes_no_draws_from_the_next():
     with jaxops.Session(graph) as session:
         firsts = [[session.run(start), session.run(batch)][1].tolist() for _ in range(8)]
     assert firsts == firsts[:1] * 8
+
+
+@pytest.mark.parametrize("keep", [lambda batches: batches, lambda batches: batches.cache()])
+def test_a_fetched_batch_is_the_callers_own(keep):
+    def build():
+        batch = tf.compat.v1.data.make_one_shot_iterator(keep(D.range(4).batch(4)).repeat()).get_next()
+        return [batch, batch, tf.identity(batch), batch[1:]]
+
+    graph, fetches = built(build)
+    with jaxops.Session(graph) as session:
+        for count in (1, 1, 2, 3, 4, 1):
+            for array in session.run(fetches[:count]):
+                assert array.tolist() in ([0, 1, 2, 3], [1, 2, 3])
+                array += 10
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,6 +14,9 @@ from jaxops.graph import Graph, Op, Output
 from jaxops.kernels.values import Cell, Resource, Variant
 from jaxops.schema import dtypes, tensors
 from jaxops.schema.dtypes import DType
+
+# The references that a function counts to its argument, if one other thing holds that.
+_ONE_HOLDER = (lambda value: sys.getrefcount(value))(object()) + 1
 
 
 def element(graph: Graph, given: Any) -> Op | Output:
@@ -96,7 +100,13 @@ class Feed:
 
 
 def fetched(value: Any, dtype: DType | None) -> Any:
-    """A result as a NumPy array of the caller's own, or a NumPy scalar or bytes for rank 0."""
+    """A result as a NumPy array of the caller's own, or a NumPy scalar or bytes for rank 0.
+
+    The value is an item of a list that is about to be dropped. If nothing else holds it, it needs no copy.
+    """
+    is_array = type(value) is np.ndarray and value.ndim and value.flags.owndata and value.flags.carray
+    if is_array and sys.getrefcount(value) <= _ONE_HOLDER:
+        return value
     if type(value) is Cell and dtype is not dtypes.resource:
         value = value.value
     if isinstance(value, Resource) and dtype is dtypes.string:

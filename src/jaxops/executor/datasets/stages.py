@@ -10,6 +10,7 @@ import jax
 from jaxops.caches import BoundedCache
 from jaxops.executor.datasets.batch_rules import has_rule, reads_only_shapes, vectorised
 from jaxops.executor.datasets.draws import Turn, drawing
+from jaxops.executor.datasets.fusing import Chain, can_follow, starts_a_chain
 from jaxops.executor.datasets.mapped import Mapped
 from jaxops.executor.datasets.rows import Grouped, Rows, grouped_by, parts_of, row_of
 from jaxops.executor.partition import Segment
@@ -74,8 +75,8 @@ class ByNode:
         self._inputs, self._store, self._steps = inputs, store, list[_Step]()
         urgent, copied = set(drawing(nodes)), dict[Ref, Ref]()
         for node in reversed(nodes):
-            urgent.update(node.predecessors() if node in urgent else ())
-        for node in nodes:
+            urgent.update([other for other, _ in node.inputs] if node in urgent else ())
+        for node in sorted(nodes, key=lambda node: node not in urgent):  # a thread may wait for these draws
             given = [copied.get(ref, ref) for ref in node.inputs]
             if node.op == "Identity":
                 copied[node, 0] = given[0]
@@ -84,6 +85,28 @@ class ByNode:
                 may_wait = node not in urgent and not is_cheap
                 self._steps.append(_Step(node, self._step(node), given, drawing([node]), may_wait))
         self._outputs = [copied.get(ref, ref) for ref in outputs]
+        self._fused = set[Node]()
+        for step in [step for step in self._steps if starts_a_chain(step.node)]:
+            self._fuse(step)
+
+    def _fuse(self, resize: _Step) -> None:
+        """Make one step of a resize and those after it that nothing else reads."""
+        steps = [resize]
+        while (ref := (steps[-1].node, 0)) not in self._outputs:
+            readers = [step for step in self._steps if ref in step.inputs]
+            if len(readers) != 1 or readers[0].node in self._fused or not can_follow(readers[0].node, ref[0]):
+                break
+            steps += readers
+        self._fused.add(last := steps[-1].node)
+
+        def apart(context: Context, values: dict[Ref, Any], count: int) -> Any:
+            for node, apply, refs, _, _ in steps:
+                (values[node, 0],) = apply(context, [values[ref] for ref in refs], count)
+            return values[last, 0]
+
+        chain = Chain([(step.node, step.inputs) for step in steps], apart)
+        fused = _Step(last, chain.apply, chain.inputs, [], False)
+        self._steps = [fused if x.node is last else x for x in self._steps if x not in steps[:-1]]
 
     def _step(self, node: Node) -> Apply:
         if _in_numpy(node) and not drawing([node]):

@@ -1,6 +1,7 @@
 """The image codecs' ops. As in TensorFlow, most decoders take other formats than their own."""
 
 import contextlib
+import re
 import struct
 from collections.abc import Iterator
 
@@ -14,7 +15,11 @@ from jaxops.kernels.codecs.wav import CODEC
 from jaxops.kernels.strings.elements import one
 from jaxops.schema.tensors import object_array
 
-_STARTS = {b"\xff\xd8\xff": "JPEG", png.MAGIC: "PNG", b"GIF8": "GIF", b"BM": "BMP"}
+_STARTS = re.compile(
+    rb"(?P<JPEG>\xff\xd8\xff)|(?P<PNG>%b)|(?P<GIF>GIF8)|(?P<BMP>BM)|(?P<WebP>RIFF.{4}WEBP)"
+    rb"|(?P<JXL>\xff\x0a|\0\0\0\x0cJXL )" % re.escape(png.MAGIC),
+    re.DOTALL,
+)
 _COMMON = ("JPEG", "PNG", "GIF", "WebP")
 _UINT8, _PLAIN = np.dtype(np.uint8), jpeg.Options()
 
@@ -22,13 +27,12 @@ _UINT8, _PLAIN = np.dtype(np.uint8), jpeg.Options()
 @contextlib.contextmanager
 def _reading(data: bytes, accepted: tuple[str, ...]) -> Iterator[str]:
     """Yields the format, and reports a damaged file as such."""
-    is_jxl = data.startswith((b"\xff\x0a", b"\0\0\0\x0cJXL "))
-    require(not is_jxl, "JPEG XL images are not supported", UnimplementedError)
-    kind = next((kind for start, kind in _STARTS.items() if data.startswith(start)), "")
-    kind = "WebP" if data[:4] + data[8:12] == b"RIFFWEBP" else kind
-    require(
-        kind in accepted, f"expected {' or '.join(accepted)}, got {kind or f'bytes that start {data[:12]!r}'}"
-    )
+    found = _STARTS.match(data)
+    kind = found and found.lastgroup
+    if not kind or kind not in accepted:
+        require(kind != "JXL", "JPEG XL images are not supported", UnimplementedError)
+        given = kind or f"bytes that start {data[:12]!r}"
+        raise InvalidArgumentError(f"expected {' or '.join(accepted)}, got {given}")
     try:
         yield kind
     except (OSError, SyntaxError, EOFError, ValueError, IndexError, ZeroDivisionError, struct.error) as error:

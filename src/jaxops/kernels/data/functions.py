@@ -3,9 +3,10 @@
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,10 @@ Outcome = Element | OpError
 # Threads only contend for the interpreter unless an element takes longer than this.
 _SECONDS_WORTH_A_THREAD = 5e-4
 _RUNS_BETWEEN_TRIALS = {False: 16, True: 64}  # of the other way, without threads and with them
+MOST_THREADS = 256
+
+# A thread's helpers last as long as it does. New ones would each leave memory in an arena of malloc's.
+_own = threading.local()
 
 
 def processors() -> int:
@@ -128,9 +133,13 @@ def _on_threads(function: Callable[..., Any], *columns: Sequence[Any]) -> list[A
     first, *others = zip(*columns)
     if not others:
         return [function(*first)]
-    with ThreadPoolExecutor(len(others), "jaxops-data-map") as pool:
-        futures = [pool.submit(function, *arguments) for arguments in others]
+    if not hasattr(_own, "pool"):
+        _own.pool = ThreadPoolExecutor(MOST_THREADS, "jaxops-data-map")
+    futures = [_own.pool.submit(function, *arguments) for arguments in others]
+    try:
         return [function(*first), *(future.result() for future in futures)]
+    finally:
+        wait(futures)
 
 
 def _bare(value: Any) -> Any:

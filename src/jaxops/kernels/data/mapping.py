@@ -23,7 +23,7 @@ from jaxops.kernels.data.dataset import (
     require_parallelism,
 )
 from jaxops.kernels.data.elements import Element, Shapes, Types, as_array, batched, height, scalar, verified
-from jaxops.kernels.data.functions import Function, processors
+from jaxops.kernels.data.functions import MOST_THREADS, Function, processors
 from jaxops.kernels.data.prefetching import Prefetch, affordable
 from jaxops.kernels.parsing.examples import parse_example_v2
 from jaxops.schema import dtypes, tensors
@@ -33,7 +33,7 @@ Callback = Callable[..., Any]
 # Results always keep their order, and the threads are our own.
 ORDERING = ("sloppy", "deterministic", "use_unbounded_threadpool")
 
-_SHARE, _MOST_BYTES_PER_THREAD, _BUDGETED_THREADS = 16, 10 * 2**20, 16
+_SHARE, _MOST_BYTES_PER_THREAD, _BUDGETED_THREADS = 32, 20 * 2**20, 8
 _LONG_RUN, _LONG_SECONDS = 256, 0.5  # past both, a run grows no more, as its first element waits for its last
 
 
@@ -113,7 +113,7 @@ def _end(error: OpError, preserve_cardinality: bool) -> Any:
 
 def _threads(num_parallel_calls: int) -> int:
     require_parallelism(num_parallel_calls)
-    return processors() if num_parallel_calls == AUTOTUNE else min(num_parallel_calls, 256)
+    return processors() if num_parallel_calls == AUTOTUNE else min(num_parallel_calls, MOST_THREADS)
 
 
 @dataset("MapDataset", "ExperimentalMapDataset", ignores=["force_synchronous"])  # it always is

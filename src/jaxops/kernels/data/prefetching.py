@@ -67,6 +67,7 @@ class _Pump:
                 outcome = error if isinstance(error, OpError) else located(error, None, "PrefetchDataset")
             self.buffer.append(outcome)
             self._ended, count = outcome is None, count + 1
+            del outcome  # an array that only its consumer holds is fetched with no copy
             if self._waiting:
                 with self._changed:
                     self._waiting = False
