@@ -59,6 +59,12 @@ def test_a_scan_reads_the_same(examples, last):
         assert scanned(records, kind.encode(), dtype) == read(records, kind.encode(), dtype)
 
 
+def test_a_large_batch_is_scanned_in_pieces():
+    records = [serialized({"bytes_list": [bytes(600)], "int64_list": range(at % 3)}) for at in range(1100)]
+    for kind, (dtype, _) in KINDS.items():
+        assert scanned(records, kind.encode(), dtype) == read(records, kind.encode(), dtype)
+
+
 def test_a_scan_tells_keys_apart():
     keys = ["", "\0", "a", "ba", "eight888", "xeight888", "yeight888", "a" * 20, "a" * 9 + "b" + "a" * 10]
     features = {key: {"int64_list": {"value": [at]}} for at, key in enumerate(keys)}

@@ -16,6 +16,7 @@ from jaxops.schema.tensors import object_array
 
 _LEAST_FEATURES, _LEAST_BYTES = 160, 2**18  # in a batch; with less, NumPy's calls cost more than they save
 _MOST_CELLS = 2**24  # keys times records, or steps times records
+_LEAST_PIECE, _PIECE_BYTES = 512, 2**18  # a large batch goes in pieces, which stay in the cache
 _WIDEST = 128  # the bytes that are read at once from the start of a key or a short string
 _FIRST, _SECOND = b"\x0a", b"\x12"  # the tags of delimited fields 1 and 2
 _LIST_TAGS = {letter: bytes([number << 3 | 2]) for letter, (_, number) in KINDS.items()}
@@ -210,8 +211,7 @@ def _entries(joined: _Joined, records: list[bytes], keys: _Keys) -> tuple[np.nda
     return features, ends, entries.take(keys.key_numbers, 0)
 
 
-def scan(records: list[bytes], wanted: Wanted) -> Columns:
-    """If it raises Irregular or InvalidArgumentError, the general parser can say more."""
+def _columns(records: list[bytes], wanted: Wanted) -> Columns:
     keys, joined = _keys(wanted), _Joined(records)
     features, ends, entries = _entries(joined, records, keys)
     present = entries >= 0
@@ -239,3 +239,14 @@ def scan(records: list[bytes], wanted: Wanted) -> Columns:
         rest = values[dtype := wanted[place][1]]
         columns[place], values[dtype] = rest[:total], rest[total:]
     return Columns(columns, lengths.take(keys.unsorted, 0), present.take(keys.unsorted, 0))
+
+
+def scan(records: list[bytes], wanted: Wanted) -> Columns:
+    """If it raises Irregular or InvalidArgumentError, the general parser can say more."""
+    step = max(_LEAST_PIECE, _PIECE_BYTES // max(1, len(records[0]), len(records[-1])))
+    if len(records) < 2 * step:
+        return _columns(records, wanted)
+    values, lengths, present = zip(
+        *(_columns(records[at : at + step], wanted) for at in range(0, len(records), step))
+    )
+    return Columns([*map(np.concatenate, zip(*values))], np.hstack(lengths), np.hstack(present))

@@ -2,8 +2,6 @@
 
 import functools
 import io
-import itertools
-import operator
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,7 +12,7 @@ from jaxops.errors import DataLossError
 from jaxops.formats.access import UNCONFINED, FileAccess, PathLike
 from jaxops.formats.checksums import crc32c, masked
 from jaxops.formats.ragged import splits_of
-from jaxops.formats.streams import Reader, extended, window_bits
+from jaxops.formats.streams import RunReader, extended, window_bits
 
 _HEADER, _FOOTER = struct.Struct("<QI"), struct.Struct("<I")
 
@@ -58,26 +56,14 @@ def _split(data: bytes) -> tuple[list[bytes], np.ndarray]:
     return (records, bounds) if bounds[-1] <= len(data) else (records[:-1], bounds[:-1])
 
 
-class RecordReader(Reader):
+class RecordReader(RunReader):
     """The records of a file. One that is corrupt or cut short raises DataLossError."""
 
     def _damage(self, what: str) -> DataLossError:
         hint = "" if self.offset else "; check that it is a TFRecord file, and its compression type"
         return DataLossError(f"{self.path}: {what} record at offset {self.offset}{hint}")
 
-    @property
-    def offset(self) -> int:
-        return int(self._offsets[-1 - operator.length_hint(self._unread)])
-
-    @offset.setter
-    def offset(self, offset: int) -> None:
-        self._offsets, self._unread = np.array([offset]), iter(list[bytes]())
-
-    def __iter__(self) -> Iterator[bytes]:
-        return itertools.chain.from_iterable(self._runs())
-
     def _runs(self) -> Iterator[Iterator[bytes]]:
-        """The records of a chunk of the file at a time, which spares most of the Python for each."""
         from google_crc32c import value as checksum
 
         source, data, wanted = self._chunks(), b"", _HEADER.size
@@ -88,8 +74,7 @@ class RecordReader(Reader):
             stored = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))[bounds[1:] - 4]
             fit = masked(np.fromiter(map(checksum, records), np.int64, len(records))) == stored
             good = len(records) if fit.all() else fit.argmin()
-            self._offsets, self._unread = bounds[: good + 1] + self.offset, iter(records[:good])
-            yield self._unread
+            yield self._run_of(records[:good], bounds[: good + 1])
             data = data[bounds[-1] :]
             length = _length(data[:12])
             if good < len(records) or (len(data) >= 12 and length is None):

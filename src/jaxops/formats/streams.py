@@ -1,12 +1,17 @@
 """Reading a file lazily, plain or compressed: as chunks, as lines, or as records of a fixed length."""
 
+import itertools
+import operator
 import os
 import zlib
 from collections.abc import Iterable, Iterator
 
+import numpy as np
+
 from jaxops import limits
 from jaxops.errors import DataLossError, InvalidArgumentError
 from jaxops.formats.access import UNCONFINED, FileAccess, PathLike, translated_errors
+from jaxops.formats.ragged import splits_of
 
 CHUNK = 2**18
 
@@ -90,7 +95,30 @@ class Reader:
         raise NotImplementedError
 
 
-class LineReader(Reader):
+class RunReader(Reader):
+    """Reads the items of a chunk of the file at a time, which spares most of the Python for each."""
+
+    @property
+    def offset(self) -> int:
+        return int(self._offsets[-1 - operator.length_hint(self._unread)])
+
+    @offset.setter
+    def offset(self, offset: int) -> None:
+        self._offsets, self._unread = np.array([offset]), iter(list[bytes]())
+
+    def _run_of(self, items: list[bytes], bounds: np.ndarray) -> Iterator[bytes]:
+        """bounds: where each of these next items starts, from the first, and then where the last ends."""
+        self._offsets, self._unread = bounds + self.offset, iter(items)
+        return self._unread
+
+    def _runs(self) -> Iterator[Iterator[bytes]]:
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[bytes]:
+        return itertools.chain.from_iterable(self._runs())
+
+
+class LineReader(RunReader):
     """Lines without their ends, LF or CRLF. As in TensorFlow, a byte order mark stays in the first.
 
     TextLineDataset also drops every other CR, as this class does. `VerbatimLineReader` keeps them.
@@ -100,21 +128,21 @@ class LineReader(Reader):
     def _trimmed(line: bytes) -> bytes:
         return line.replace(b"\r", b"")
 
-    def __iter__(self) -> Iterator[bytes]:
+    def _runs(self) -> Iterator[Iterator[bytes]]:
         pending: list[bytes] = []
         for chunk in self._chunks():
             *lines, rest = chunk.split(b"\n")
             if lines:
                 lines[0], pending = b"".join([*pending, lines[0]]), []
+                bounds = splits_of(np.fromiter(map(len, lines), np.int64, len(lines)) + 1)
+                has_returns = b"\r" in chunk or b"\r" in lines[0]
+                yield self._run_of([*map(self._trimmed, lines)] if has_returns else lines, bounds)
             pending.append(rest)
             limits.check_tensor_size([len(pending), CHUNK])
-            for line in lines:
-                self.offset += len(line) + 1
-                yield self._trimmed(line)
         last = b"".join(pending)
         self.offset += len(last)
         if last := self._trimmed(last):
-            yield last
+            yield iter([last])
 
 
 class VerbatimLineReader(LineReader):

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.caches import BoundedCache
 from jaxops.errors import OpError
 from jaxops.executor.datasets.rows import Grouped, Groups, Rows, grouped_by, parts_of, row_of
 from jaxops.formats.ragged import splits_of
 from jaxops.ir import Node
 from jaxops.kernels.binder import Call
 from jaxops.kernels.context import Context, current
-from jaxops.kernels.data.elements import as_tensor
+from jaxops.kernels.data.elements import as_tensor, kept
 from jaxops.kernels.registry import Role
 from jaxops.kernels.traits import ELEMENTWISE, ITEMWISE, KEEPS_SHAPE, MOVES, REDUCES, RESHAPES, Trait
 from jaxops.schema import dtypes
@@ -24,6 +25,7 @@ Apply = Callable[[list[Any]], list[Any]]
 Rule = Callable[[Node, list[Any], Apply], list[Any] | None]
 
 _ROWS_WORTH_A_GROUP = 3
+_REMEMBERED, _SMALL = 512, 512  # results of each node, and the elements in a tensor of one
 
 
 def _only_first(inputs: list[Any]) -> bool:
@@ -61,9 +63,30 @@ def _reshaping(node: Node, inputs: list[Any], apply: Apply) -> list[Any] | None:
     return [Rows(inputs[0].array.reshape(len(inputs[0].array), *np.shape(first)))]
 
 
-@functools.lru_cache(1024)
-def _on_numbers(call: Call) -> Call:
-    return Call(call.kernel, {**call.attrs, str(call.kernel.moved_type): dtypes.int64}, call.name)
+def _small(values: list[Any]) -> bool:
+    return all(type(x) is np.ndarray and x.size <= _SMALL and not x.dtype.hasobject for x in values)
+
+
+def _remembering(call: Call) -> Callable[[Context, list[Any]], list[Any]]:
+    """For what the rows of a group share, such as the indices of five words, which recurs in every run."""
+    known = BoundedCache[Any, list[Any]](_REMEMBERED)
+
+    def outputs_of(context: Context, inputs: list[Any]) -> list[Any]:
+        key = _small(inputs) and tuple([(x.shape, x.tobytes()) for x in inputs])
+        if not key or (outputs := known.get(key)) is None:
+            outputs = call(context, inputs, True)
+            if key and _small(outputs):
+                known.put(key, kept(outputs))
+        return outputs
+
+    return outputs_of
+
+
+@functools.lru_cache(128)
+def _on_numbers(call: Call) -> Callable[[Context, list[Any]], list[Any]]:
+    return _remembering(
+        Call(call.kernel, {**call.attrs, str(call.kernel.moved_type): dtypes.int64}, call.name)
+    )
 
 
 def _moving(node: Node, inputs: list[Any], apply: Apply) -> list[Any] | None:
@@ -72,13 +95,14 @@ def _moving(node: Node, inputs: list[Any], apply: Apply) -> list[Any] | None:
     if not _only_first(inputs) or node.call.input_dtypes[0].numpy != inputs[0].array.dtype:
         return None
     array = inputs[0].array
-    places = _on_numbers(node.call)(
-        current(), [np.arange(1, 1 + array[0, ...].size).reshape(array.shape[1:]), *inputs[1:]], True
-    )
-    numbers = [np.asarray(place) for place in places]
-    if not all(place.all() for place in numbers):
+    own = np.arange(1, 1 + array[0, ...].size).reshape(array.shape[1:])
+    numbers = [np.asarray(place) for place in _on_numbers(node.call)(current(), [own, *inputs[1:]])]
+    if any(np.count_nonzero(place) < place.size for place in numbers):
         return None  # it adds zeros of its own
-    return [Rows(array.reshape(len(array), -1)[:, place - 1]) for place in numbers]
+    flat = array.reshape(len(array), -1)
+    if len(numbers) == 1 and numbers[0].tobytes() == own.tobytes():
+        return [Rows(flat.reshape(len(array), *numbers[0].shape))]  # as a slice of all
+    return [Rows(flat[:, place - 1]) for place in numbers]
 
 
 def _reducing(node: Node, inputs: list[Any], apply: Apply) -> list[Any] | None:
@@ -108,10 +132,10 @@ def _splitting(node: Node, inputs: list[Any], apply: Apply) -> list[Any] | None:
     indices, words, _ = apply([inputs[0].array.ravel(), inputs[1]])
     lengths = np.bincount(indices[:, 0], minlength=len(inputs[0].array))
     starts, found, parts = splits_of(lengths), grouped_by(lengths.tolist()), []
+    longest = np.arange(max(found))[:, None] * np.array([0, 1])  # the indices of the longest line
     for length, rows in found.items():
-        places = starts[rows][:, None] + np.arange(length)
-        own = words[places[0]] if len(rows) == 1 else Rows(words[places])
-        parts.append((indices[places[0]] * [0, 1], own, np.array([1, length])))
+        own = words.take(starts.take(rows)[:, None] + longest[:length, 1])
+        parts.append((longest[:length], own[0] if len(rows) == 1 else Rows(own), np.array([1, length])))
     groups = list(found.values())
     return [Grouped(groups, column) for column in zip(*parts)]
 
@@ -204,26 +228,21 @@ def has_rule(node: Node) -> bool:
     return _rule(node) is not None or node.forwards or node.constant or not node.inputs
 
 
-def _in_groups(
-    outputs_of: Callable[[list[Any], int], list[Any]], inputs: list[Any], groups: Groups
-) -> list[Any]:
-    columns = [parts_of(value, groups) for value in inputs]
-    if any(isinstance(part, Rows) for column in columns for part in column):
-        results = [outputs_of(list(parts), len(rows)) for rows, *parts in zip(groups, *columns)]
-        return [Grouped(groups, parts) for parts in zip(*results)]
-    # The rows of each group are all alike, so one stands for the rest.
-    firsts = [Rows(column) if isinstance(x, Rows) else x for x, column in zip(inputs, columns)]
-    return [
-        Grouped(groups, list(map(as_tensor, x.items))) if isinstance(x, Rows) else x
-        for x in outputs_of(firsts, len(groups))
-    ]
-
-
 def vectorised(node: Node) -> Callable[[Context, list[Any], int], list[Any]]:
     """A function from a node's inputs, of which some may be Rows, and the number of rows to its outputs."""
     call, rule = node.call, _rule(node)
     assert call is not None
     forwards = node.has(RESHAPES | KEEPS_SHAPE) or (node.forwards and "shape" not in node.attrs)
+    of_shared = _remembering(call)
+
+    def in_groups(context: Context, inputs: list[Any], groups: Groups) -> list[Any]:
+        results = [
+            outputs_of(context, parts, len(rows))
+            if any(isinstance(part, Rows) for part in parts)
+            else of_shared(context, parts)
+            for rows, *parts in zip(groups, *(parts_of(value, groups) for value in inputs))
+        ]
+        return [Grouped(groups, parts) for parts in zip(*results)]
 
     def outputs_of(context: Context, inputs: list[Any], count: int) -> list[Any]:
         varying = [x for x in inputs if isinstance(x, Rows)]
@@ -235,11 +254,11 @@ def vectorised(node: Node) -> Callable[[Context, list[Any], int], list[Any]]:
         if node.op == "SerializeSparse" and (outputs := _serializing(node, inputs, apply)):
             return outputs
         if groups := next((x.groups for x in varying if isinstance(x, Grouped)), None):
-            return _in_groups(functools.partial(outputs_of, context), inputs, groups)
+            return in_groups(context, inputs, groups)
         if rule and not all(x.is_even for x in varying):
             groups = list(grouped_by(zip(*(x.shapes for x in varying if not x.is_even))).values())
             if len(groups) * _ROWS_WORTH_A_GROUP <= count:
-                return _in_groups(functools.partial(outputs_of, context), inputs, groups)
+                return in_groups(context, inputs, groups)
         elif rule and (rule is _of_shape or not any(x.is_large for x in varying)):
             with contextlib.suppress(OpError):  # a row at a time may do, or else says which fails
                 if (outputs := rule(node, inputs, apply)) is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxops import limits
-from jaxops.errors import DataLossError, OpError
+from jaxops.errors import DataLossError, InvalidArgumentError, OpError
 from jaxops.kernels import require
 from jaxops.kernels.array.arguments import require_rank
 from jaxops.kernels.data.dataset import (
@@ -83,10 +83,13 @@ def _bounds(arrays: list[np.ndarray], shape: list[int]) -> list[int]:
     """The shape that holds all of these, which is `shape` wherever that is not -1."""
     found = {array.shape for array in arrays}
     for own in found:
-        require(len(own) == len(shape), f"an element of shape {list(own)} is not of the rank of {shape}")
-        fits = all(wanted < 0 or dim <= wanted for dim, wanted in zip(own, shape))
-        require(fits, f"an element of shape {list(own)} is larger than {shape}", DataLossError)
-    return [max(dims) for dims in zip(shape, *found)]
+        if len(own) != len(shape):
+            raise InvalidArgumentError(f"an element of shape {list(own)} is not of the rank of {shape}")
+    bounds = [max(dims) for dims in zip(shape, *found)]
+    if any(0 <= wanted < bound for wanted, bound in zip(shape, bounds)):
+        own = next(own for own in found if any(0 <= wanted < dim for wanted, dim in zip(shape, own)))
+        raise DataLossError(f"an element of shape {list(own)} is larger than {shape}")
+    return bounds
 
 
 class PaddedBatch(Batch):

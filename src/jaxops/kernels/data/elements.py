@@ -17,9 +17,11 @@ Element = tuple[Any, ...]
 Types = tuple[DType, ...]
 Shapes = tuple[PartialShape, ...]
 
+_OBJECTS, _TENSORS = (bytes, Variant, Resource), (np.ndarray, Variant, Resource)
+
 
 def as_array(part: Any) -> np.ndarray:
-    if isinstance(part, bytes | Variant | Resource):
+    if isinstance(part, _OBJECTS):
         array = np.empty((), object)
         array[()] = part
         return array
@@ -28,7 +30,7 @@ def as_array(part: Any) -> np.ndarray:
 
 def as_tensor(part: Any) -> Any:
     """A component as it flows along a graph's edges."""
-    return part if isinstance(part, np.ndarray | Variant | Resource) else as_array(part)
+    return part if isinstance(part, _TENSORS) else as_array(part)
 
 
 def kept(value: Any) -> Any:

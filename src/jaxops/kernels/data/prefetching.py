@@ -148,15 +148,25 @@ class Prefetch(Transformed):
     def state(self) -> dict[str, Any]:
         return {"buffer": collections.deque()}
 
-    def step(self, at: Cursor) -> Element | None:
+    def _pump(self, at: Cursor) -> _Pump:
         if at.live is None:
-            if not self.buffer_size:
-                return at.input.next()
             least = max(2, self.buffer_size_min) if self.buffer_size == AUTOTUNE else self.buffer_size
             # Small elements are handed over in runs, as a switch of threads costs more than each of them.
             at.live = _Pump(at.input, at.buffer, least, self.repeatable, self.store)
             weakref.finalize(at, at.live.stop)
-        return at.live.take()
+        return at.live
+
+    def step(self, at: Cursor) -> Element | None:
+        return self._pump(at).take() if self.buffer_size else at.input.next()
+
+    def extend(self, at: Cursor, elements: list[Element], size: int) -> None:
+        buffer = at.buffer
+        while len(elements) < size:
+            while len(elements) < size - 1 and buffer and type(buffer[0]) is tuple:
+                elements.append(buffer.popleft())
+            if (element := at.next()) is None:  # which also wakes the thread
+                return
+            elements.append(element)
 
     def pause(self, at: Cursor) -> None:
         if at.live:

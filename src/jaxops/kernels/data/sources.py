@@ -62,6 +62,11 @@ class Listed(Indexed):
     def get(self, index: int) -> Element:
         return self.elements[index]
 
+    def extend(self, at: Cursor, elements: list[Element], size: int) -> None:
+        found = self.elements[at.index : at.index + size - len(elements)]
+        elements += found
+        at.index += len(found)
+
 
 @dataset("TensorDataset")
 def from_tensors(components: list[np.ndarray], *, Toutput_types: Types, output_shapes: Shapes) -> Dataset:
