@@ -1,4 +1,5 @@
 import io
+import itertools
 
 import numpy as np
 import pytest
@@ -98,6 +99,16 @@ def test_a_window_that_ends_inside_a_jpeg_is_decoded_once(settings, monkeypatch)
             np.testing.assert_array_equal(
                 raw_ops.DecodeAndCropJpeg(**given), tf.raw_ops.DecodeAndCropJpeg(**given)
             )
+
+
+def test_every_window_across_a_narrow_jpeg():
+    file = io.BytesIO()
+    Image.fromarray(pixels(5, 10, 3)).save(file, "JPEG")
+    for left, right in itertools.combinations(range(11), 2):
+        given = {"contents": file.getvalue(), "crop_window": np.int32([0, left, 5, right - left])}
+        np.testing.assert_array_equal(
+            raw_ops.DecodeAndCropJpeg(**given), tf.raw_ops.DecodeAndCropJpeg(**given)
+        )
 
 
 def test_a_jpeg_that_is_cut_short_can_be_recovered():

@@ -61,7 +61,8 @@ def _columns(data: bytes, image: Header, depth: int, options: Options, window: l
             sides.add(left)
         if (right < -(-image.width // ratio) and right % 2 == 0) or right - start <= 2:
             sides.add(right - 1)
-    if sides == {right - 1} and left > 0 and right - start > 2 and ratio == 1:  # the commonest by far
+    # Mostly it is the last column alone. An image of up to 4 columns would not be smoothed at all.
+    if sides == {right - 1} and left > 0 and right > max(start + 2, 4) and ratio == 1:
         shifted = jpeg_shifting.ending_at(data, image, right)
         if shifted and (pixels := _natively(*shifted, depth, options, True)) is not None:
             return pixels[:, -width:]
