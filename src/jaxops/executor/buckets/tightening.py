@@ -1,7 +1,7 @@
 """Compiles tighter buckets, and exact programs for shapes that keep coming, in the background.
 
 Compiling takes cores and the GIL from the requests, so it has to pay. The first few programs are compiled
-together, as soon as there are some requests to go by, if the padding is costly enough. A later one is
+together, as soon as there are some requests to go by, if they promise to pay soon. A later one is
 compiled when it would already have saved the time that this takes.
 """
 
@@ -26,7 +26,7 @@ Args = tuple[Any, ...]  # the function's
 _EARLY = 7  # programs of one function, up to which the first tighter ones are compiled on trust
 _TOGETHER = 4  # how many those are at most
 _FEW = 16  # requests to go by
-_HORIZON = 2000  # requests, within which the padding must look like costing a compilation
+_HORIZON = 3000  # requests, within which each of those must promise to pay for itself
 _LAUNCH = 3e-4  # seconds that any call takes, whatever its size
 
 
@@ -42,7 +42,7 @@ class Tightener:
         if tally.requests < _FEW:
             return
         room = 0 if family.is_tightened else min(_EARLY - self._programs.compilations, _TOGETHER)
-        due = min(tally.requests / _HORIZON, 1) if room > 0 else tally.patience
+        due = 1 / _foresight(tally) if room > 0 else tally.patience
         if tally.lost < price * due or not self._busy.acquire(blocking=False):
             return
         try:
@@ -62,16 +62,16 @@ class Tightener:
         try:
             tally, price = family.tally, self._programs.compile_seconds
             additions = self._best_additions(family, key, max(room, 1))
-            saved = tally.spent * sum(each.saving for each in additions)
-            if not additions:
-                family.tally = Tally(requests=-RECENT)
-            elif room <= 0 and saved < price:
-                tally.patience *= max(price / saved, 2)
+            spent = tally.spent * (_foresight(tally) if room > 0 else 1)
+            paying = [each.shapes for each in additions if each.saving * spent >= price]
+            compile = functools.partial(self._compile, family, key, args)
+            for thread in [_started(functools.partial(compile, shapes)) for shapes in paying]:
+                thread.join()
+            if paying or not additions:
+                family.tally = Tally(requests=0 if paying else -RECENT)
             else:
-                compile = functools.partial(self._compile, family, key, args)
-                for thread in [_started(functools.partial(compile, each.shapes)) for each in additions]:
-                    thread.join()
-                family.tally, family.is_tightened = Tally(), True
+                tally.patience *= 2
+            family.is_tightened = True
         finally:
             self._busy.release()
 
@@ -97,6 +97,11 @@ class Tightener:
                 programs.compile_exact(key, tuple(by_array(shapes, family.ranks)), args)
         elif programs.compile_padded(family, program := programs.padded(family, shapes), args):
             family.add(program)
+
+
+def _foresight(tally: Tally) -> float:
+    """By how much the first requests' time is multiplied, for those that are yet to come."""
+    return max(_HORIZON / tally.requests, 1)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
