@@ -170,6 +170,7 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
         keys, credit = [], min(credit + 1, _CREDIT)
         for at, is_read in ports:
             if is_read and values[at].size > _FEW:
+                credit -= _MISS
                 return call(values)
             keys.append((values[at].dtype, values[at].shape, values[at].tobytes() if is_read else None))
         return remembered(*keys) or call(values)

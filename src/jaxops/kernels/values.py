@@ -229,6 +229,8 @@ def namespace(*values: object) -> ModuleType:
 
 def to_host(value: Any) -> Any:
     """A JAX array as a NumPy array; anything else as it is."""
+    if type(value) is np.ndarray:
+        return value
     if not isinstance(value, jax.Array):
         if type(value) is Sizes:
             raise NeedsExactSizes(f"it runs on the host, and needs the values of {value.entries.tolist()}")

@@ -174,7 +174,7 @@ def to_array(value: Any, dtype: DType | None = None) -> np.ndarray:
     if dtype is dtypes.string:
         items = np.asarray(value, dtype=object)
         flat = items.ravel().tolist()
-        return object_array(flat if set(map(type, flat)) == {bytes} else map(_as_bytes, flat), items.shape)
+        return items if set(map(type, flat)) == {bytes} else object_array(map(_as_bytes, flat), items.shape)
     array = np.asarray(value)
     if array.dtype.names:
         array = array.view(array.dtype[0])
