@@ -136,6 +136,11 @@ def _until_large(x):
     return tf.while_loop(lambda i, total: (i < _length(x)) & (total[0] < 2), step, (0, tf.zeros([2])))
 
 
+def _branch_on_places(x):
+    places = tf.argmax(x) + tf.range(_length(x), dtype=tf.int64)[:, None]
+    return tf.cond(x[0, 0] > 0, lambda: places + 1, lambda: -places)
+
+
 PROGRAMS = {
     "sizes as results": lambda x: (tf.shape(x), tf.size(x) * 2 - 1, tf.sqrt(tf.cast(_length(x), tf.float32))),
     "reshape": lambda x: tf.reshape(tf.tile(x, [_length(x), 2]), [-1, _length(x), 2]),
@@ -158,6 +163,7 @@ PROGRAMS = {
     "early exit": _until_large,
     "gather's gradient": lambda x: tf.convert_to_tensor(tf.gradients(tf.gather(x, [0, 0]) ** 2, x)[0]),
     "either may be 1": lambda x: x[:1] + x[: tf.minimum(_length(x), 100)] + x,
+    "a branch on places": _branch_on_places,
     "seeded": lambda x: tf.random.stateless_normal(tf.shape(x), [1, 2]),
 }  # fmt: skip
 

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from jaxops.ir import Node, Ref
-from jaxops.kernels.bounded import Bounded, is_padded, largest_shape, most_of
+from jaxops.kernels.bounded import Bounded, is_padded, most_of
 from jaxops.kernels.context import Context
-from jaxops.kernels.symbols import Sizes, is_symbolic
+from jaxops.kernels.symbols import Sizes, is_symbolic, surely_at_most
 from jaxops.kernels.traits import MOVES
 from jaxops.kernels.values import dereferenced, is_traced
+from jaxops.padded import ENCLOSING
 from jaxops.schema.tensors import object_array
 
 _FEW = 32  # entries, up to which a tensor has an estimate for each
@@ -67,6 +68,13 @@ class Estimate:
 
     def rounded(self) -> "Estimate":
         return Estimate(float(np.floor(self.low)), float(np.ceil(self.high)))
+
+
+def _highest(size: Any) -> float:
+    """The most that a size can be. Under `jax.export`, symbols have no bounds."""
+    if is_symbolic(size) and ENCLOSING.get() is None:
+        return 0 if surely_at_most(size, 0) else math.inf
+    return most_of(size)
 
 
 def _quotient(a: Estimate, b: Estimate) -> Estimate:
@@ -154,7 +162,9 @@ class Estimator:
             return object_array(sizes, value.shape)  # type: ignore[arg-type]
         if isinstance(value, Sizes):
             sizes = [
-                Estimate(-most_of(-n), most_of(n), {str(n): 1}, n) if is_symbolic(n) else Estimate.exactly(n)
+                Estimate(-_highest(-n), _highest(n), {str(n): 1}, n)
+                if is_symbolic(n)
+                else Estimate.exactly(n)
                 for n in value.entries.flat
             ]
             return object_array(sizes, value.shape)
@@ -201,8 +211,10 @@ class Estimator:
         def entries(index: int) -> np.ndarray:
             return self.entries(node.inputs[index], depth)
 
-        def count(index: int) -> int:
-            return math.prod(largest_shape(dereferenced(self._values[node.inputs[index]])))
+        def count(index: int) -> float:
+            value = dereferenced(self._values[node.inputs[index]])
+            sizes = [*map(_highest, value.array.shape if is_padded(value) else value.shape)]
+            return 0 if 0 in sizes else math.prod(sizes)
 
         if node.forwards:
             return entries(port)
