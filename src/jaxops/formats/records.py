@@ -48,8 +48,8 @@ def _length(header: bytes) -> int | None:
 
 def _split(data: bytes) -> tuple[list[bytes], np.ndarray]:
     """The whole records that the data starts with. Also where each starts, and then where the last ends."""
-    read, records = io.BytesIO(data).read, []
-    while (length := _length(read(12))) is not None:
+    read, records, seen = io.BytesIO(data).read, [], dict[bytes, int | None]()
+    while (length := seen.get(header := read(12)) or seen.setdefault(header, _length(header))) is not None:
         records.append(read(length))
         read(4)
     bounds = splits_of(np.fromiter(map(len, records), np.int64, len(records)) + 16)

@@ -64,6 +64,8 @@ class Iterator(Resource):
         return self._running is not None
 
     def require_structure(self, types: Types | None, shapes: Shapes | None) -> None:
+        if (types, shapes) == (self.types, self.shapes):
+            return
         require(not types or types == self.types, f"the iterator gives {self.types}, not {types}")
         fits = not shapes or (
             len(shapes) == len(self.shapes) and all(map(tensors.compatible, shapes, self.shapes))
