@@ -141,6 +141,14 @@ def _branch_on_places(x):
     return tf.cond(x[0, 0] > 0, lambda: places + 1, lambda: -places)
 
 
+def _ragged_rows(x):
+    values, count = tf.reshape(x, [-1]), _length(x)
+    splits = tf.concat([tf.range(count) // 2 * 3, [2 * count]], 0)
+    by_splits = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
+    by_ids = tf.RaggedTensor.from_value_rowids(values, tf.range(2 * count) // 5 * 2, count, validate=False)
+    return [rows.to_tensor(shape=[count, 4]) for rows in (by_splits, by_ids)]
+
+
 PROGRAMS = {
     "sizes as results": lambda x: (tf.shape(x), tf.size(x) * 2 - 1, tf.sqrt(tf.cast(_length(x), tf.float32))),
     "reshape": lambda x: tf.reshape(tf.tile(x, [_length(x), 2]), [-1, _length(x), 2]),
@@ -163,6 +171,7 @@ PROGRAMS = {
     "early exit": _until_large,
     "gather's gradient": lambda x: tf.convert_to_tensor(tf.gradients(tf.gather(x, [0, 0]) ** 2, x)[0]),
     "either may be 1": lambda x: x[:1] + x[: tf.minimum(_length(x), 100)] + x,
+    "ragged rows": _ragged_rows,
     "a branch on places": _branch_on_places,
     "seeded": lambda x: tf.random.stateless_normal(tf.shape(x), [1, 2]),
 }  # fmt: skip

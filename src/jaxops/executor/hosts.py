@@ -21,11 +21,7 @@ _NOTE_BYTES = 4096  # a value that takes more needs a second exchange
 
 def is_on_mesh(value: Any) -> bool:
     """Whether this is an array that lies on several devices."""
-    if type(value) is np.ndarray or not isinstance(value, jax.Array) or is_traced(value):
-        return False
-    return (
-        type(value.sharding) is not jax.sharding.SingleDeviceSharding and len(value.sharding.device_set) > 1
-    )
+    return isinstance(value, jax.Array) and not is_traced(value) and len(value.sharding.device_set) > 1
 
 
 def is_global(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -9,23 +10,35 @@ from jaxops import limits
 from jaxops.formats import ragged
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, kernel, namespace, require
 from jaxops.kernels.array.arguments import as_index, index_dtype, places, require_rank
-from jaxops.kernels.matching import along, nonempty
+from jaxops.kernels.matching import along, nonempty, rows_at
 from jaxops.kernels.math.segments import given_count
 from jaxops.kernels.ragged.partitions import check_splits
 from jaxops.kernels.run_time_sizes import estimated, run_time_size
 from jaxops.kernels.sparse.counting import dense_counts
 from jaxops.kernels.sparse.layout import scattered
-from jaxops.kernels.symbols import at_most, larger, surely_at_most
+from jaxops.kernels.symbols import Sizes, at_most, is_symbolic, larger, surely_at_most
 from jaxops.kernels.traits import MAKES_DENSE
-from jaxops.kernels.values import is_known, is_traced, to_host
+from jaxops.kernels.values import as_data, is_known, is_traced, to_host
 
 _MOST_ROWS = 2**20
 
 
 def _rows(splits: Array, count: int) -> Array:
     """The row of each value."""
-    xp = namespace(splits)
-    return xp.searchsorted(as_index(splits, count), places(count, xp), side="right") - 1
+    xp, splits = namespace(splits), as_index(splits, count)
+    if not is_symbolic(*splits.shape):
+        return xp.searchsorted(splits, places(count, xp), side="right") - 1
+    # JAX's search needs the length as a number.
+    return jnp.zeros(count + 1, np.int32).at[splits].add(1, mode="drop").cumsum(dtype=np.int32)[:count] - 1
+
+
+def _columns(rows: Array) -> Array:
+    """The position of each value in its row, from row ids that do not fall."""
+    xp = namespace(rows)
+    numbers = places(rows.shape[0], xp)
+    if not is_symbolic(*rows.shape):
+        return numbers - xp.searchsorted(nonempty(rows, 0), rows)
+    return numbers - lax.cummax(jnp.where(rows != rows_at(rows, numbers - 1), numbers, 0))
 
 
 @kernel("RaggedBincount")
@@ -52,7 +65,7 @@ def _placed(kind: str, partition: Array, count: int, height: int) -> tuple[Array
         partition[:-1],
     )
     rows = as_index(partition, height)
-    return rows, places(count, xp) - xp.searchsorted(nonempty(rows, 0), rows)
+    return rows, _columns(rows)
 
 
 def _width(columns: Array) -> int:
@@ -80,12 +93,12 @@ def to_tensor(
     shape: Static,
     values: Array,
     default_value: Array,
-    row_partition_tensors: list[Offset],
+    row_partition_tensors: list[Offset | Sizes],
     *,
     row_partition_types: tuple[str, ...],
     xp: NumPyLike,
 ) -> Array:
-    kinds, partitions = list(row_partition_types), list(row_partition_tensors)
+    kinds, partitions = list(row_partition_types), [*map(as_data, row_partition_tensors)]
     # The usual case on the host, such as rows of tokens that are filled up to the longest, takes few calls.
     is_usual = xp is np and values.ndim == 1 and not default_value.ndim and shape.tolist() in (-1, [-1, -1])
     if is_usual and is_known(*partitions):
@@ -98,12 +111,12 @@ def to_tensor(
     require_rank(values, "values", 1)
     require(kinds[0] != "VALUE_ROWIDS", "row ids need FIRST_DIM_SIZE before them")
     if kinds[0] == "FIRST_DIM_SIZE":
-        first = partitions.pop(0)
+        first, partitions = row_partition_tensors[0], partitions[1:]
         is_run_time = is_traced(first) and not first.ndim
         height = (
-            run_time_size(first, estimated(3).high)
+            run_time_size(as_data(first), estimated(3).high)
             if is_run_time
-            else given_count("the first dimension", to_host(first))
+            else given_count("the first dimension", first.entries if type(first) is Sizes else to_host(first))
         )
         kinds = kinds[1:]
     else:
