@@ -13,11 +13,15 @@ _SOME_NODES, _MODERATE = 100, 2**16  # and elements of an input, for which paddi
 _COMPILATIONS = 3  # for exact shapes, after which no bucket is to be expected
 
 
+def runs_in_numpy(node: Node) -> bool:
+    return node.call is not None and node.call.numpy_capable and not node.tapes
+
+
 class InNumPy:
     """among_others: the stage is not all of the run, so its shapes may follow from what the host found."""
 
     def __init__(self, nodes: Sequence[Node], among_others: bool) -> None:
-        can = all(node.call and node.call.numpy_capable and not node.tapes for node in nodes)
+        can = all(map(runs_in_numpy, nodes))
         self.always = can and all(node.constant or (node.call and node.call.kernel.light) for node in nodes)
         self._may = can and among_others and not any(node.writes for node in nodes)
         is_stateless = not any(node.reads or (node.call and node.call.owned) for node in nodes)

@@ -13,6 +13,7 @@ from jaxops.executor.datasets.draws import Turn, drawing
 from jaxops.executor.datasets.fusing import Chain, can_follow, starts_a_chain
 from jaxops.executor.datasets.mapped import Mapped
 from jaxops.executor.datasets.rows import Grouped, Rows, grouped_by, parts_of, row_of
+from jaxops.executor.in_numpy import runs_in_numpy
 from jaxops.executor.partition import Segment
 from jaxops.executor.plan import CompiledStage, HostStage, Plan
 from jaxops.ir import Kind, Node, Ref
@@ -35,13 +36,11 @@ _AT_ONCE = contextlib.nullcontext()
 Apply = Callable[[Context, list[Any], int], list[Any]]  # from inputs for a number of rows to outputs
 
 
-def _in_numpy(node: Node) -> bool:
-    return node.call is not None and node.call.numpy_capable and not node.tapes
-
-
 def _branches_in_numpy(node: Node) -> bool:
     inner = (other for body in node.bodies for other in body.nodes)
-    return node.kind is Kind.BRANCH and all(_in_numpy(other) or _branches_in_numpy(other) for other in inner)
+    return node.kind is Kind.BRANCH and all(
+        runs_in_numpy(other) or _branches_in_numpy(other) for other in inner
+    )
 
 
 def holds_lists(nodes: Sequence[Node]) -> bool:
@@ -109,7 +108,7 @@ class ByNode:
         self._steps = [fused if x.node is last else x for x in self._steps if x not in steps[:-1]]
 
     def _step(self, node: Node) -> Apply:
-        if _in_numpy(node) and not drawing([node]):
+        if runs_in_numpy(node) and not drawing([node]):
             return vectorised(node)
         if node.kind is Kind.BRANCH and not any(holds_lists(body.nodes) for body in node.bodies):
             bodies = [
@@ -191,7 +190,7 @@ class Stage:
         self._stage, self._store = stage, store
         nodes = self.segment.nodes
         self._is_host = isinstance(stage, HostStage) or stage.is_trivial
-        self._in_numpy, self._draws = all(map(_in_numpy, nodes)), drawing(nodes)
+        self._in_numpy, self._draws = all(map(runs_in_numpy, nodes)), drawing(nodes)
         self._has_rules = self._in_numpy and (self._is_host or all(map(has_rule, nodes)))
         self._whole = self._is_host or holds_lists(nodes)
         self._divisible = divisible and (self._has_rules or not holds_lists(nodes))
@@ -203,7 +202,7 @@ class Stage:
     def _piecemeal(self) -> Plan:
         """Only the nodes that NumPy cannot do are compiled, and only for the shapes that reach them."""
         segment = self.segment
-        on_host = [node for node in segment.nodes if _in_numpy(node) or _branches_in_numpy(node)]
+        on_host = [node for node in segment.nodes if runs_in_numpy(node) or _branches_in_numpy(node)]
         plan = Plan(segment.nodes, segment.inputs, segment.outputs, self._store, on_host, nested=True)
         for stage in plan.stages:
             if isinstance(stage, HostStage):

@@ -150,8 +150,12 @@ def _require_same_types(datasets: list[Dataset]) -> None:
     require(len(types) <= 1, f"the datasets differ in their types: {types}")
 
 
+@dataset("ConcatenateDataset")
 class Concatenate(Transformed):
     another_dataset: Dataset
+
+    def __post_init__(self) -> None:
+        _require_same_types([self.input_dataset, self.another_dataset])
 
     def state(self) -> dict[str, Any]:
         return {"second": False}
@@ -172,12 +176,6 @@ class Concatenate(Transformed):
         return self.input_dataset.get(index) if index < size else self.another_dataset.get(index - size)
 
 
-@dataset("ConcatenateDataset")
-def concatenate(input_dataset: Dataset, another_dataset: Dataset) -> Dataset:
-    _require_same_types([input_dataset, another_dataset])
-    return Concatenate(input_dataset, another_dataset)
-
-
 @dataset("WeightedFlatMapDataset")
 def weighted(input_datasets: list[Dataset], weights: list[np.ndarray]) -> Dataset:
     """The inputs one after another, each cut short so that their sizes are in proportion to the weights."""
@@ -191,13 +189,31 @@ def weighted(input_datasets: list[Dataset], weights: list[np.ndarray]) -> Datase
     require(
         all(map(operator.le, counts, sizes)), f"the weights need {counts} elements, but there are {sizes}"
     )
-    return _in_turn([*map(Take, input_datasets, counts)])
+    return _Joined([*map(Take, input_datasets, counts)])
 
 
-def _in_turn(parts: list[Dataset]) -> Dataset:
-    """Joined in halves, so that many do not nest deeply."""
-    half = len(parts) // 2
-    return Concatenate(_in_turn(parts[:half]), _in_turn(parts[half:])) if half else parts[0]
+class _Joined(Dataset):
+    """Datasets of known sizes, one after another. Its stored positions differ from `Concatenate`'s."""
+
+    parts: list[Dataset]
+
+    def start(self) -> Cursor:
+        return Cursor(dataset=self, inputs=[each.start() for each in self.parts])
+
+    def step(self, at: Cursor) -> Element | None:
+        while at.inputs and (element := at.inputs[0].next()) is None:
+            at.inputs = at.inputs[1:]
+        return element if at.inputs else None
+
+    def cardinality(self) -> int:
+        return sum(each.cardinality() for each in self.parts)
+
+    def get(self, index: int) -> Element:
+        for part in self.parts:
+            if index < part.cardinality():
+                break
+            index -= part.cardinality()
+        return part.get(index)
 
 
 @dataset("ZipDataset")
