@@ -26,6 +26,7 @@ from jaxops.passes.rewrites.device_forms import use_device_forms
 from jaxops.passes.rewrites.lookups import drop_needless_uniques
 from jaxops.passes.rewrites.mixed_precision import use_bfloat16
 from jaxops.passes.rewrites.old_handles import mark_old_handles
+from jaxops.passes.rewrites.parsed_rows import parse_rows_densely
 from jaxops.passes.rewrites.replace import Part, swap_parts
 from jaxops.passes.rewrites.slice_sums import join_slice_gradients
 from jaxops.passes.rewrites.small import rewrite
@@ -93,6 +94,8 @@ def lower(
         if pad:
             join_slice_gradients(program)
             drop_needless_uniques(program)
+        if pad and not differentiated:
+            parse_rows_densely(program)
         use_bfloat16(program, precision)
         if differentiated:
             shield_custom_gradients(program)

@@ -1,7 +1,9 @@
 """The ops that parse tf.Example and tf.SequenceExample. Every version is a view of the newest."""
 
+import itertools
 import json
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -47,20 +49,55 @@ def _features(
     ragged_types: Types,
 ) -> list[list[np.ndarray]]:
     """The outputs for some sparse, dense and ragged keys."""
+    features = _read(serialized, keys, sparse_types, defaults, shapes, ragged_types)
+    first_ragged = len(sparse_types) + len(defaults)
+    rows = list(map(features.ragged, range(first_ragged, first_ragged + len(ragged_types))))
+    return [
+        *features.sparse(len(sparse_types)),
+        list(map(features.dense, range(len(sparse_types), first_ragged), defaults, shapes)),
+        [values for values, _ in rows],
+        [splits for _, splits in rows],
+    ]
+
+
+class Rows(NamedTuple):
+    """How to make a sparse feature dense. These are the arguments of `Features.rows`."""
+
+    at: int
+    width: int | None
+    default: np.ndarray
+
+
+def parse_into_rows(
+    serialized: np.ndarray,
+    names: np.ndarray,
+    keys: tuple[Listed, Listed, Listed],
+    sparse_types: Types,
+    defaults: list[np.ndarray],
+    shapes: Shapes,
+    rows: Sequence[Rows],
+) -> list[np.ndarray]:
+    """Some sparse features as dense rows, and then the dense features."""
+    _require_names(names, serialized)
+    features = _read(serialized, keys, sparse_types, defaults, shapes, ())
+    dense = map(features.dense, itertools.count(len(sparse_types)), defaults, shapes)
+    return [*itertools.starmap(features.rows, rows), *dense]
+
+
+def _read(
+    serialized: np.ndarray,
+    keys: tuple[Listed, Listed, Listed],
+    sparse_types: Types,
+    defaults: list[np.ndarray],
+    shapes: Shapes,
+    ragged_types: Types,
+) -> Features:
     sparse, dense, ragged = map(_keys, keys)
     require_matching(sparse, sparse_types)
     require_matching(dense, defaults, shapes)
     require_matching(ragged, ragged_types)
     types = [*sparse_types, *[default.dtype for default in defaults], *ragged_types]
-    features = Features(serialized, tuple(zip(sparse + dense + ragged, types)))
-    first_ragged = len(sparse) + len(dense)
-    rows = list(map(features.ragged, range(first_ragged, len(types))))
-    return [
-        *features.sparse(len(sparse)),
-        list(map(features.dense, range(len(sparse), first_ragged), defaults, shapes)),
-        [values for values, _ in rows],
-        [splits for _, splits in rows],
-    ]
+    return Features(serialized, tuple(zip(sparse + dense + ragged, types)))
 
 
 @kernel("ParseExampleV2", host=PARSES)

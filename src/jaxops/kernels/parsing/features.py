@@ -134,6 +134,21 @@ class Features:
         shapes[:, -1] = longest
         return [[indices[start:end] for start, end in itertools.pairwise(bounds)], values, list(shapes)]
 
+    def rows(self, at: int, width: int | None, default: np.ndarray) -> np.ndarray:
+        """A sparse feature with its rows filled up to this width, or to the longest."""
+        values, longest = self._values[at], self._longest[at]
+        if width is not None and (longest > width or not self._shape):
+            with _About(self._wanted[at][0]):
+                require(self._shape, "it has no rows, since the message is a scalar")
+                _require_lengths(self._lengths[at] <= width, self._lengths[at], (width,))
+        shape = (*self._shape, longest if width is None else width)
+        if len(values) == self._count * shape[-1]:
+            return values.reshape(shape)
+        limits.check_tensor_size(shape, values.itemsize)
+        rows = default.repeat(self._count * shape[1]).reshape(shape)
+        rows[np.arange(shape[1]) < self._lengths[at, :, None]] = values
+        return rows
+
     def ragged(self, at: int) -> tuple[np.ndarray, np.ndarray]:
         return self._values[at], splits_of(self._lengths[at])
 
