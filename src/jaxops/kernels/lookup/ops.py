@@ -136,8 +136,8 @@ def export(table_handle: Table, *, Tkeys: np.dtype, Tvalues: np.dtype) -> tuple[
 
 
 @kernel("LookupTableSize", "LookupTableSizeV2", traits=REPEATABLE, host=TABLE)
-def size(table_handle: Table) -> int:
-    return len(table_handle)
+def size(table_handle: Table) -> np.ndarray:
+    return np.array(len(table_handle), np.int64)
 
 
 @kernel("InitializeTable", "InitializeTableV2", host=TABLE)

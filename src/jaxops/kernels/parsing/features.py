@@ -146,7 +146,8 @@ class Features:
             return values.reshape(shape)
         limits.check_tensor_size(shape, values.itemsize)
         rows = default.repeat(self._count * shape[1]).reshape(shape)
-        rows[np.arange(shape[1]) < self._lengths[at, :, None]] = values
+        if longest:
+            rows[np.arange(shape[1]) < self._lengths[at, :, None]] = values
         return rows
 
     def ragged(self, at: int) -> tuple[np.ndarray, np.ndarray]:

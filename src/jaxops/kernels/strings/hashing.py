@@ -72,7 +72,7 @@ def _buckets(
     hashes: Callable[[np.ndarray], np.ndarray], input: np.ndarray, *, num_buckets: int
 ) -> np.ndarray:
     require(num_buckets > 0, f"num_buckets = {num_buckets} is not positive")
-    return hashes(input) % np.uint64(num_buckets)
+    return (hashes(input) % np.uint64(num_buckets)).astype(np.int64)
 
 
 kernel("StringToHashBucketFast", traits=ITEMWISE | KEEPS_SHAPE, host=STRINGS)(
