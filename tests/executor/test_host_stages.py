@@ -134,3 +134,9 @@ def test_suppression_after_a_mask_that_may_be_empty_is_one_program():
 
     explained = served(build, [{"scores:0": floats(12) + shift} for shift in (0, -9, 9)])
     assert "host" not in explained and "compilations: 1" in explained
+
+
+def test_a_dead_output_of_constants_is_not_taken_for_an_array():
+    graph, fetches = graph_of(lambda: tf.identity(tf.raw_ops.Switch(data=[1, 2], pred=True)[0]))
+    with jaxops.Session(imported(graph)) as session, pytest.raises(errors.InvalidArgumentError):
+        session.run(fetches)

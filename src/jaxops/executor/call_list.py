@@ -21,7 +21,7 @@ from jaxops.kernels.binder import SMALL
 from jaxops.kernels.context import Context
 from jaxops.kernels.failures import located
 from jaxops.kernels.registry import Role
-from jaxops.kernels.values import to_host
+from jaxops.kernels.values import size_of, to_host
 
 Direct = Callable[[Sequence[Any]], Sequence[Any]]
 
@@ -115,8 +115,8 @@ def _folded(node: Node, constants: dict[Ref, Any], context: Context) -> list[Any
 
 
 def _kept(results: Sequence[Any]) -> list[Any] | None:
-    """Copies for later runs to share, unless any is large."""
-    if any(result.size > SMALL for result in results):
+    """Copies for later runs to share, if all are small arrays."""
+    if any(size_of(result, np.inf) > SMALL for result in results):
         return None
     copies = [np.array(result) for result in results]
     for copy in copies:

@@ -63,7 +63,8 @@ def _replace(program: Program, parse: Node, found: dict[Node, Rows]) -> None:
     types = [dtype.numpy for dtype in parse.attrs["sparse_types"]]
 
     def parsed(*inputs: Any) -> Sequence[np.ndarray]:
-        serialized, names, sparse_keys, dense_keys, *ragged, defaults = (inputs[span] for span in spans)
+        ports: list[Any] = [inputs[span] for span in spans]
+        serialized, names, sparse_keys, dense_keys, *ragged, defaults = ports
         if parse.op == "ParseExample":
             require_rank(serialized, "serialized", 1, 1)
         keys = sparse_keys, dense_keys, ragged[0] if ragged else ()
