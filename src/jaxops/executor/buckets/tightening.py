@@ -1,8 +1,8 @@
 """Compiles tighter buckets, and exact programs for shapes that keep coming, in the background.
 
 Compiling takes cores and the GIL from the requests, so it has to pay. The first few programs are compiled
-together, as soon as there are some requests to go by, if they promise to pay soon. A later one is
-compiled when it would already have saved the time that this takes.
+together, as soon as there are some requests to go by, if they promise to pay soon. A later one is compiled
+when it would already have saved the time that this takes.
 """
 
 import contextlib
@@ -65,8 +65,9 @@ class Tightener:
             spent = tally.spent * (_foresight(tally) if room > 0 else 1)
             paying = [each.shapes for each in additions if each.saving * spent >= price]
             compile = functools.partial(self._compile, family, key, args)
-            for thread in [_started(functools.partial(compile, shapes)) for shapes in paying]:
-                thread.join()
+            with contextlib.suppress(RuntimeError):  # no thread can start while the process ends
+                for thread in [_started(functools.partial(compile, shapes)) for shapes in paying]:
+                    thread.join()
             if paying or not additions:
                 family.tally = Tally(requests=0 if paying else -RECENT)
             else:
@@ -101,7 +102,7 @@ class Tightener:
 
 def _foresight(tally: Tally) -> float:
     """By how much the first requests' time is multiplied, for those that are yet to come."""
-    return max(_HORIZON / tally.requests, 1)
+    return max(_HORIZON / max(tally.requests, _FEW), 1)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
