@@ -140,3 +140,16 @@ def test_a_dead_output_of_constants_is_not_taken_for_an_array():
     graph, fetches = graph_of(lambda: tf.identity(tf.raw_ops.Switch(data=[1, 2], pred=True)[0]))
     with jaxops.Session(imported(graph)) as session, pytest.raises(errors.InvalidArgumentError):
         session.run(fetches)
+
+
+@pytest.mark.parametrize("with_network", [True, False])
+def test_a_mask_of_ids_is_made_where_the_ids_go(with_network):
+    def build():
+        words = tf.strings.split(tf1.placeholder(tf.string, [None], "lines")).to_tensor()
+        ids = tf.strings.to_hash_bucket_fast(words, 7)
+        mask = tf.cast(tf.not_equal(ids, 0), tf.float32)
+        mean = tf.reduce_sum(tf.nn.softmax(tf.cast(ids, tf.float32)) * mask, 1, keepdims=True)
+        return tf.nn.softmax(mean @ tf.constant(floats(1, 3)) if with_network else mean)
+
+    requests = [{"lines:0": np.array([b"a b c", b"d e", b"f"][:count], object)} for count in (2, 3, 1)]
+    assert ("NotEqual" in served(build, requests).partition("device")[0]) != with_network

@@ -2,14 +2,16 @@
 
 Some must. Small work on what those made stays there too, where a new shape costs no compilation. But hundreds
 of such nodes, as an Estimator's feature columns have, are quicker as part of the program that follows them.
+So are those before a network that bring it no new sizes.
 """
 
 from collections.abc import Collection, Sequence
 
 from jaxops import ir
-from jaxops.ir import Kind, Node
+from jaxops.ir import Kind, Node, Ref
 from jaxops.ir.analysis import sized_by_host_data
 from jaxops.kernels.registry import Role
+from jaxops.kernels.traits import ELEMENTWISE, PRODUCT
 from jaxops.kernels.values import Cell
 from jaxops.schema import dtypes
 
@@ -71,16 +73,34 @@ def _staying(nodes: Sequence[Node], must: set[Node], followers: set[Node]) -> se
     uneven = sized_by_host_data(nodes, must.__contains__)
     needed = _feeding(must | {n for n in followers if not uneven.isdisjoint(n.inputs)}, followers)
     free = {node for node in followers - needed if not (node.constant or node.forwards)}
-    is_compiled_anyway = any(
-        other in free
+    readers = [
+        node
         for node in nodes
         if not (node in must or node in followers or node.constant or node.forwards)
-        for other, _ in node.inputs
-    )
-    if len(free) >= _MANY and is_compiled_anyway:
+        and any(other in free for other, _ in node.inputs)
+    ]
+    if len(free) >= _MANY and readers:
         return needed
+    is_network = any(node.has(PRODUCT) and node not in must for node in nodes)
+    leaving = _adding_no_sizes(nodes, followers - needed, readers) if is_network else set()
     # Shape arithmetic that no host node needs is left for a trace, which has to know it.
-    return _feeding(must | {node for node in followers if not node.constant}, followers)
+    return _feeding(must | {node for node in followers - leaving if not node.constant}, followers)
+
+
+def _adding_no_sizes(nodes: Sequence[Node], movable: set[Node], readers: Sequence[Node]) -> set[Node]:
+    """Those that read only tensors whose sizes reach the device anyway, such as a mask of ids."""
+
+    def same_size(node: Node) -> list[Ref]:
+        return node.inputs if node in movable and (node.has(ELEMENTWISE) or node.forwards) else []
+
+    given = {ref for node in readers for ref in node.inputs}
+    behind = ir.ancestors({node for node, _ in given}, lambda node: [other for other, _ in same_size(node)])
+    reaching, found = given.union(*map(same_size, behind)), set[Node]()
+    for node in filter(movable.__contains__, nodes):
+        data = [(at, ref) for at, ref in enumerate(node.inputs) if not ref[0].constant]
+        if all((ref in reaching or ref[0] in found) and at not in node.static for at, ref in data):
+            found.add(node)
+    return found
 
 
 def _feeding(nodes: set[Node], among: set[Node]) -> set[Node]:
