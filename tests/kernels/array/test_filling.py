@@ -4,6 +4,7 @@ import pytest
 import tensorflow as tf
 
 from jaxops import errors, raw_ops
+from jaxops.kernels.array import filling
 
 from oracle import bfloat16, floats, ints, row, strings, table
 
@@ -54,3 +55,8 @@ def test_one_hot_gives_its_values_no_gradient():
         return raw_ops.OneHot(indices=[0], depth=2, on_value=on, off_value=0.0).sum()
 
     assert jax.grad(total)(1.0) == 0
+
+
+def test_many_copies_of_a_known_row_take_no_memory():
+    """Or a program would hold them all as a literal."""
+    assert filling.tile(np.ones((1, 4)), np.array([9999, 1]), xp=np).strides[0] == 0

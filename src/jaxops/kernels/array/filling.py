@@ -63,10 +63,6 @@ def tile(input: Array, multiples: Static, *, xp: NumPyLike) -> Array:
     shape = [count * dim for count, dim in pairs]
     limits.check_tensor_size(shape, input.dtype.itemsize)
     spaced = input.reshape([size for dim in input.shape for size in (1, dim)])
-    if xp is np:
-        tiles = np.empty([size for pair in pairs for size in pair], input.dtype)
-        tiles[...] = spaced
-        return tiles.reshape(shape)
     return xp.broadcast_to(spaced, [size for pair in pairs for size in pair]).reshape(shape)
 
 

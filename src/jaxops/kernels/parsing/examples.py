@@ -60,7 +60,7 @@ def _features(
     ]
 
 
-class Rows(NamedTuple):
+class DenseRows(NamedTuple):
     """How to make a sparse feature dense. These are the arguments of `Features.rows`."""
 
     at: int
@@ -75,7 +75,7 @@ def parse_into_rows(
     sparse_types: Types,
     defaults: list[np.ndarray],
     shapes: Shapes,
-    rows: Sequence[Rows],
+    rows: Sequence[DenseRows],
 ) -> list[np.ndarray]:
     """Some sparse features as dense rows, and then the dense features."""
     _require_names(names, serialized)

@@ -13,7 +13,7 @@ import numpy as np
 from jaxops import ir
 from jaxops.ir import Node, Program, Ref
 from jaxops.kernels.array.arguments import require_rank
-from jaxops.kernels.parsing.examples import PARSES, Rows, parse_into_rows
+from jaxops.kernels.parsing.examples import PARSES, DenseRows, parse_into_rows
 
 
 def parse_rows_densely(program: Program) -> None:
@@ -29,7 +29,7 @@ def _constant(ref: Ref) -> np.ndarray | None:
     return node.attrs["value"] if node.op == "Const" and node.call else None
 
 
-def _rows(node: Node, parse: Node) -> Rows | None:
+def _rows(node: Node, parse: Node) -> DenseRows | None:
     """What a node makes of one of the sparse features, if it is a SparseToDense of nothing else."""
     if node.op != "SparseToDense" or node.call is None:
         return None
@@ -39,11 +39,11 @@ def _rows(node: Node, parse: Node) -> Rows | None:
         return None
     own, pack = (parse, 2 * count + at), shape[0]
     if shape == own:
-        return Rows(at, None, default)
+        return DenseRows(at, None, default)
     if pack.op != "Pack" or len(pack.inputs) != 2 or pack.attrs["axis"] or not _is_first(pack.inputs[0], own):
         return None
     width = _constant(pack.inputs[1])
-    return None if width is None or width.ndim or width < 0 else Rows(at, int(width), default)
+    return None if width is None or width.ndim or width < 0 else DenseRows(at, int(width), default)
 
 
 def _is_first(ref: Ref, vector: Ref) -> bool:
@@ -56,7 +56,7 @@ def _is_first(ref: Ref, vector: Ref) -> bool:
     return masks == [0, 0, 0, 0, 1] and bounds == [[0], [1], [1]]
 
 
-def _replace(program: Program, parse: Node, found: dict[Node, Rows]) -> None:
+def _replace(program: Program, parse: Node, found: dict[Node, DenseRows]) -> None:
     """Unless something else needs a sparse output."""
     assert parse.call is not None
     spans, rows, first_dense = parse.call.spans, [*found.values()], 3 * len(parse.attrs["sparse_types"])
