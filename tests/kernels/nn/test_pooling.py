@@ -50,6 +50,10 @@ test_mean = table(
 test_maximum = table(
     row("MaxPool", input=tied, **SAME).grad(),
     row("MaxPool", input=tied, **LARGE).grad(),
+    *[  # some elements of the window then lie in the padding wherever it is
+        row("MaxPool", input=floats(1, *sides, 2), ksize=[1, 5, 4, 1], strides=[1, 3, 2, 1], padding="SAME")
+        for sides in [(1, 1), (2, 3), (4, 2), (7, 8)]
+    ],
     row("MaxPool", input=odd, **TRIPLES).grad(),
     row("MaxPool", input=ints(1, 4, 4, 2, dtype=np.int8, low=-9), **SAME),
     row(

@@ -22,8 +22,10 @@ from jaxops.kernels.values import as_data
 
 def pixels(images: Array, batch: Array, rows: Array, columns: Array) -> Array:
     """The pixels at three indices that broadcast, each moved into range."""
-    index = (jnp.maximum(part.astype(np.int32), 0) for part in (batch, rows, columns))
-    return jnp.asarray(images).at[tuple(index)].get(mode="clip")
+    parts = jnp.broadcast_arrays(*(part.astype(np.int32) for part in (batch, rows, columns)))
+    channels, indexed = range(parts[0].ndim, parts[0].ndim + images.ndim - 3), (0, 1, 2)
+    numbers = lax.GatherDimensionNumbers(tuple(channels), indexed, indexed)
+    return lax.gather(images, jnp.stack(parts, -1), numbers, (1, 1, 1, *images.shape[3:]), mode="clip")
 
 
 def _positions(start: Array, end: Array, size: int, count: int) -> Array:

@@ -3,10 +3,12 @@
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +19,7 @@ from jaxops.kernels import Array, Shaped, Static, kernel, require
 from jaxops.kernels.array.padding import mirror_pad
 from jaxops.kernels.image.interpolation import resize_bilinear
 from jaxops.kernels.matching import in_shape
+from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import is_integer, widened
 from jaxops.kernels.math.products import times
 from jaxops.kernels.nn.depthwise import LARGEST_FILTER, depthwise_on_cpu
@@ -25,6 +28,8 @@ from jaxops.kernels.nn.winograd import suits_winograd, winograd_on_cpu
 from jaxops.kernels.symbols import is_symbolic, surely_at_most
 from jaxops.kernels.traits import PRODUCT
 from jaxops.schema import opdefs
+
+_WIDE, _VECTOR = 32, 8  # output channels that fill a matrix product's tile, and a register
 
 
 def _by_xla(window: Window, x: Array, filter: Array) -> Array:
@@ -54,10 +59,39 @@ def _by_planes(window: Window, x: Array, filter: Array) -> Array:
 def _by_patches(window: Window, x: Array, filter: Array) -> Array:
     """One matrix product. It pays where the patches copy nothing twice, or are smaller than the filter."""
     padded = window.padded(x)
-    patches = jnp.concatenate([window.tap(padded, number) for number in range(window.volume)], -1)
+    if padded.shape[1:-1] == window.sizes:  # one window, which is the whole image
+        patches = padded.reshape(x.shape[0], *window.outputs, window.volume * x.shape[-1])
+    else:
+        patches = jnp.concatenate([window.tap(padded, number) for number in range(window.volume)], -1)
     # With more axes than a matrix has, XLA would transpose the cotangent for the filter's gradient.
     product = times(patches.reshape(-1, patches.shape[-1]), filter.reshape(-1, filter.shape[-1]))
     return product.reshape(*patches.shape[:-1], -1)
+
+
+def _is_thin(window: Window, x: Array, filter: Array) -> bool:
+    """Whether it has so few channels, as a first layer may, that a matrix product is mostly overhead."""
+    if x.ndim != 4 or x.dtype != np.float32 or is_symbolic(*filter.shape) or x.shape[-1] != filter.shape[-2]:
+        return False
+    return 1 < window.volume <= UNROLLED // x.shape[-1] and filter.shape[-1] < _WIDE
+
+
+@functools.partial(jax.jit, static_argnums=0)  # or an eager call would launch each term
+def _by_terms(window: Window, x: Array, filter: Array) -> Array:
+    """A plain sum of products, two to eight times as fast on a CPU."""
+
+    @derivatives(lambda t, y, x, w: _by_xla(window, t, w), lambda t, y, x, w: _by_xla(window, x, t))
+    def summed(x: Array, filter: Array) -> Array:
+        padded, (channels, outputs) = window.padded(x), filter.shape[2:]
+        taps = [window.tap(padded, number) for number in range(window.volume)]
+        planes = [lax.slice_in_dim(tap, at, at + 1, axis=3) for tap in taps for at in range(channels)]
+        spare = -outputs % _VECTOR if 2 * outputs > _VECTOR else 0
+        rows = jnp.pad(filter.reshape(len(planes), outputs), [(0, 0), (0, spare)])
+        weights = jnp.unstack(rows[:, None, None, None])
+        total = functools.reduce(operator.add, map(operator.mul, planes, weights))
+        total = lax.optimization_barrier(total)  # or XLA works it out again for each window that reads it
+        return lax.slice_in_dim(total, 0, outputs, axis=3)
+
+    return summed(x, filter)
 
 
 def _pointwise(window: Window, x: Array, filter: Array) -> Array:
@@ -77,6 +111,8 @@ def convolve(window: Window, x: Array, filter: Array) -> Array:
         on_cpu = depthwise_on_cpu
     elif pointwise and is_symbolic(*shape):
         return _pointwise(window, x, filter)  # with no reshape that merges symbolic axes
+    elif _is_thin(window, x, filter):
+        on_cpu = _by_terms
     elif is_symbolic(*x.shape[1:]):
         return _by_xla(window, x, filter)
     elif not grouped and suits_winograd(window, x, filter):

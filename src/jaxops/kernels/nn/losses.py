@@ -8,6 +8,7 @@ from jaxops.kernels.array.arguments import as_index
 from jaxops.kernels.matching import broadcastable, in_shape, picked_along
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import widened
+from jaxops.kernels.symbols import is_symbolic
 from jaxops.kernels.traits import KEEPS_SHAPE
 
 kernel("L2Loss")(lambda t: jnp.sum(jnp.square(widened(t))) / 2)
@@ -20,7 +21,11 @@ def _logits(logits: Array) -> Array:
 
 @derivatives(lambda t, y, x: y * (t - jnp.sum(t * y, -1, keepdims=True)))
 def _softmax(logits: Array) -> Array:
-    return jax.nn.softmax(logits)
+    if is_symbolic(logits.shape[-1]) or logits.shape[-1] != 2:
+        return jax.nn.softmax(logits)
+    first, second = logits[..., :1], logits[..., 1:]  # XLA is slow to reduce over so short an axis
+    top = jnp.maximum(first, second)
+    return jnp.exp(logits - top) / (jnp.exp(first - top) + jnp.exp(second - top))
 
 
 kernel("Softmax", traits=KEEPS_SHAPE)(lambda logits: _softmax(_logits(logits)))

@@ -77,8 +77,7 @@ def _reduced(window: Window, combine: Callable[..., Array], identity: Any, x: Ar
         return x
 
     def shifted(x: Array) -> Array:  # up to four times as fast
-        padded = window.padded(x, identity)
-        return functools.reduce(combine, [window.tap(padded, number) for number in range(window.volume)])
+        return functools.reduce(combine, window.taps(x, identity))
 
     return lax.platform_dependent(x, cpu=shifted, default=by_xla)
 

@@ -205,6 +205,27 @@ class Window:
             padded = every(padded, axis, stride)
         return padded
 
+    def taps(self, x: Array, filler: Any = 0) -> list[Array]:
+        """Each `tap` of the padded tensor.
+
+        With a stride, each is cut first and padded on its own, so that XLA makes no padded copy of the whole.
+        """
+        if is_symbolic(*self.inputs) or min(self.strides) == 1:
+            padded = self.padded(x, filler)
+            return [self.tap(padded, number) for number in range(self.volume)]
+        return [self._padded_tap(x, number, filler) for number in range(self.volume)]
+
+    def _padded_tap(self, x: Array, number: int, filler: Any) -> Array:
+        borders = [(0, 0, 0)] * x.ndim
+        axes = zip(self.offsets(number), self.pads, self.inputs, self.strides, self.outputs)
+        for axis, (offset, (before, _), length, stride, count) in enumerate(axes, 1):
+            places = range(offset - before, offset - before + count * stride, stride)
+            inside = [at for at in places if 0 <= at < length]
+            start, end = (inside[0], inside[-1] + 1) if inside else (0, 0)
+            x, low = jax.lax.slice_in_dim(x, start, end, stride, axis), sum(at < 0 for at in places)
+            borders[axis] = low, count - low - len(inside), 0
+        return jax.lax.pad(x, x.dtype.type(filler), borders) if any(map(any, borders)) else x
+
     def fold(self, step: Callable[[Array | int, Any], Any], initial: Any) -> Any:
         """Apply `step(number, so_far)` for each element of the window, in row-major order."""
         if self.volume <= UNROLLED:

@@ -73,7 +73,7 @@ def gather(
     axes, rows = dimension_numbers.start_index_map, indices.array
     if x.varies(*axes) or any(is_symbolic(slice_sizes[axis]) for axis in axes):
         rows, inside = _index_rows(at, x, indices, slice_sizes, axes, clip=mode != Mode.FILL_OR_DROP)
-        rows = jnp.where(inside, rows, -1)
+        rows = jnp.where(inside, rows, -1) if mode == Mode.FILL_OR_DROP else rows
     return at.bind(
         _with_room(at, x, slice_sizes, axes),
         rows,

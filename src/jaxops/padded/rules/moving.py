@@ -83,6 +83,9 @@ def pad(at: Site, x: Padded, fill: Padded, *, padding_config: Sequence[Shape]) -
     # What follows the last real element becomes part of the result, unless nothing is added there.
     grown = [axis for axis, (_, high, _) in enumerate(padding_config) if at.sizes.range(high).high > 0]
     array = at.filled(x, grown, fill.array)
+    if not any(is_symbolic(low) or low < 0 or interior for low, _, interior in padding_config):
+        axes = zip(padding_config, array.shape, at.sizes.bounds(at.result.shape))
+        return lax.pad(array, fill.array, [(low, n - low - has, 0) for (low, *_), has, n in axes])  # one copy
     for axis, (low, _, interior) in enumerate(padding_config):
         array = padded_axis(array, axis, 0, 0, fill.array, interior)
         array = at.shifted(array, axis, low, at.sizes.bound(at.result.shape[axis]), fill.array)
