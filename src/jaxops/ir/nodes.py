@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels import registry
 from jaxops.kernels.binder import Call
@@ -180,6 +182,12 @@ def source(ref: Ref) -> Ref:
     while ref[0].forwards:
         ref = ref[0].inputs[ref[1]]
     return ref
+
+
+def constant_value(ref: Ref) -> np.ndarray | None:
+    """The value of a Const, or of a plain copy of one."""
+    node, _ = source(ref)
+    return node.attrs["value"] if node.op == "Const" and node.call else None
 
 
 def uses(program: Program) -> collections.Counter[Ref]:

@@ -114,5 +114,4 @@ def _stitch_whole(node: Node) -> None:
 
 
 def _number(ref: Ref) -> Any:
-    node, _ = ir.source(ref)
-    return node.attrs["value"].tolist() if node.op == "Const" else None
+    return None if (value := ir.constant_value(ref)) is None else value.tolist()

@@ -32,8 +32,8 @@ def drop_needless_uniques(program: Program) -> None:
 
 def _gathers_rows(node: Node) -> bool:
     if node.op == "GatherV2":
-        axis, _ = ir.source(node.inputs[2])
-        if axis.op != "Const" or axis.attrs["value"].tolist() != 0:
+        axis = ir.constant_value(node.inputs[2])
+        if axis is None or axis.tolist() != 0:
             return False
     return node.op in ("Gather", "GatherV2", "ResourceGather") and not node.attrs.get("batch_dims")
 

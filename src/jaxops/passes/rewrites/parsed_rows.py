@@ -24,17 +24,12 @@ def parse_rows_densely(program: Program) -> None:
                 _replace(program, parse, found)
 
 
-def _constant(ref: Ref) -> np.ndarray | None:
-    node, _ = ir.source(ref)
-    return node.attrs["value"] if node.op == "Const" and node.call else None
-
-
 def _rows(node: Node, parse: Node) -> DenseRows | None:
     """What a node makes of one of the sparse features, if it is a SparseToDense of nothing else."""
     if node.op != "SparseToDense" or node.call is None:
         return None
     (origin, at), shape, values = map(ir.source, node.inputs[:3])
-    count, default = len(parse.attrs["sparse_types"]), _constant(node.inputs[3])
+    count, default = len(parse.attrs["sparse_types"]), ir.constant_value(node.inputs[3])
     if origin is not parse or at >= count or values != (parse, count + at) or default is None or default.ndim:
         return None
     own, pack = (parse, 2 * count + at), shape[0]
@@ -42,7 +37,7 @@ def _rows(node: Node, parse: Node) -> DenseRows | None:
         return DenseRows(at, None, default)
     if pack.op != "Pack" or len(pack.inputs) != 2 or pack.attrs["axis"] or not _is_first(pack.inputs[0], own):
         return None
-    width = _constant(pack.inputs[1])
+    width = ir.constant_value(pack.inputs[1])
     return None if width is None or width.ndim or width < 0 else DenseRows(at, int(width), default)
 
 
@@ -52,7 +47,9 @@ def _is_first(ref: Ref, vector: Ref) -> bool:
     if node.op != "StridedSlice" or ir.source(node.inputs[0]) != vector:
         return False
     masks = [node.attrs[f"{name}_mask"] for name in ("begin", "end", "ellipsis", "new_axis", "shrink_axis")]
-    bounds = [value if (value := _constant(each)) is None else value.tolist() for each in node.inputs[1:]]
+    bounds = [
+        value if (value := ir.constant_value(each)) is None else value.tolist() for each in node.inputs[1:]
+    ]
     return masks == [0, 0, 0, 0, 1] and bounds == [[0], [1], [1]]
 
 

@@ -76,7 +76,7 @@ def _fixed_bin_count(node: Node) -> bool:
     """With equal minlength and maxlength, as in a multi-hot encoding, the size is clamped to a constant."""
 
     def bound(ref: Ref) -> int | None:
-        value = ir.source(ref)[0].attrs.get("value") if ir.source(ref)[0].op == "Const" else None
+        value = ir.constant_value(ref)
         return int(value) if value is not None and value.shape == () and value.dtype.kind == "i" else None
 
     outer, _ = ir.source(node.inputs[1])
