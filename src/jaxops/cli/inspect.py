@@ -88,7 +88,8 @@ def _draw(graph: Graph, files: ModelFiles, signature: str | None, named: list[st
             for infos in (found.inputs, found.outputs)
         )
     try:
-        program = lower(graph, Store(), [*map(graph.tensor, inputs)], [*map(graph.tensor, outputs)], [])
+        feeds, fetches = ([*map(graph.tensor, names)] for names in (inputs, outputs))
+        program = lower(graph, Store(), feeds, fetches, [], merge=False)
     except OpError:
         boxes = sketch(graph)
     else:

@@ -27,6 +27,7 @@ from jaxops.passes.rewrites.lookups import drop_needless_uniques
 from jaxops.passes.rewrites.mixed_precision import use_bfloat16
 from jaxops.passes.rewrites.old_handles import mark_old_handles
 from jaxops.passes.rewrites.parsed_rows import parse_rows_densely
+from jaxops.passes.rewrites.repeats import merge_repeats
 from jaxops.passes.rewrites.replace import Part, swap_parts
 from jaxops.passes.rewrites.slice_sums import join_slice_gradients
 from jaxops.passes.rewrites.small import rewrite
@@ -60,6 +61,7 @@ def lower(
     swaps: Mapping[str, Callable[[Part], None]] | None = None,
     *,
     logging: bool | None = None,
+    merge: bool = True,
     as_callable: Callable[..., Callable[..., object]],
 ) -> Program:
     """The program may hold nodes that cannot run; `validate.raise_problems` reports them.
@@ -68,6 +70,7 @@ def lower(
     pad: let sizes depend on data, and make the rewrites that put JAX code in a node's place.
     swaps: what to do with the parts that a name scope or a function makes.
     logging: unless it is None, calls of Python become callbacks, and so does logging, which False drops.
+    merge: compute once what the graph computes several times.
     as_callable: makes the program of a function attribute into what its kernel calls.
     """
     with without_gc():
@@ -96,6 +99,8 @@ def lower(
             drop_needless_uniques(program)
         if pad and not differentiated:
             parse_rows_densely(program)
+        if pad and merge and not differentiated:
+            merge_repeats(program)
         use_bfloat16(program, precision)
         if differentiated:
             shield_custom_gradients(program)
