@@ -67,6 +67,14 @@ def test_the_callers_arrays_and_the_variables_are_separate(session):
     assert session.run("value:0").tolist() == [7, 8]
 
 
+def test_a_picture_may_be_fed_turned_or_flipped():
+    graph, x = built(lambda: tf1.placeholder(tf.float32))
+    picture = np.arange(60, dtype=np.float32).reshape(4, 5, 3)
+    with jaxops.Session(graph) as session:
+        for view in picture.swapaxes(0, 1), picture[:, ::-1], picture[..., ::-1], picture[::2, 1:], picture.T:
+            np.testing.assert_array_equal(session.run(x, {x: view}), view, strict=True)
+
+
 def test_threads_lose_no_update(session):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: session.run("step:0", {"x:0": [1, 1]}), range(100)))

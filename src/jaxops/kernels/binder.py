@@ -103,12 +103,14 @@ class Call:
         return self._bound(None)
 
     def on_resources(self, context: Context) -> Callable[[Sequence[Value]], list[Value]] | None:
-        """The same for a host kernel that takes or makes a resource, such as a table, in one store."""
+        """The same for a host or light kernel with a resource, such as a table or a list, in one store."""
         ports = zip(self.inputs, self.input_dtypes)
         if any(not given.kind and dtype in (dtypes.variant, dtypes.resource) for given, dtype in ports):
             return None
-        is_plain = self.host and not self.kernel.forwards and "cell" not in self.kernel.keywords
-        return self._bound(context) if is_plain else None
+        is_plain = (
+            not self.kernel.forwards and "cell" not in self.kernel.keywords and self.kernel.op != "Const"
+        )
+        return self._bound(context) if is_plain and (self.host or self.kernel.light) else None
 
     def _bound(self, context: Context | None) -> Callable[[Sequence[Value]], list[Value]]:
         function = functools.partial(self.kernel.function, **self._keywords(context, np))
@@ -118,9 +120,12 @@ class Call:
             dtype.numpy if dtype.is_numeric or dtype is dtypes.string else _NO_ARRAY
             for dtype in self.output_dtypes
         ]
+        scalar_type = types[0].type if has_one and self.output_dtypes[0].is_numeric else None
 
         def call(inputs: Sequence[Value]) -> list[Value]:
             result = function(*(inputs if is_flat else [list(inputs)[span] for span in self.spans]))
+            if has_one and type(result) is scalar_type:
+                return [np.asarray(result)]
             results: list[Any] = [result] if has_one else self._flat(result)
             for at, value in enumerate(results):
                 if (

@@ -217,9 +217,12 @@ def is_traced(value: object) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+_NUMPY, _ARRAYS = frozenset([np.ndarray]), (np.ndarray, jax.Array)
+
+
 def is_known(*values: object) -> bool:
     """Whether all of these can be read now, by Python or NumPy, without waiting for a device."""
-    return not any(isinstance(value, jax.Array | Sizes) for value in values)
+    return _NUMPY.issuperset(map(type, values)) or not any(isinstance(x, jax.Array | Sizes) for x in values)
 
 
 def namespace(*values: object) -> ModuleType:
@@ -242,7 +245,7 @@ def to_host(value: Any) -> Any:
 
 def size_of(value: Any, otherwise: float) -> float:
     """The number of elements, if it is an array."""
-    return value.size if isinstance(value, np.ndarray | jax.Array) else otherwise
+    return value.size if isinstance(value, _ARRAYS) else otherwise
 
 
 def detached(value: Any) -> Any:

@@ -47,6 +47,16 @@ def distinct(graph: Graph, given: Iterable[Any]) -> list[Output]:
     return found
 
 
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    """NumPy copies a turned or flipped picture pixel by pixel, which is four times as slow as by channel."""
+    if array.ndim < 3 or array.shape[-1] > 4 or array.strides[-2] == array.shape[-1] * array.strides[-1]:
+        return array.copy()
+    copied = np.empty(array.shape, array.dtype)
+    for channel in range(array.shape[-1]):
+        copied[..., channel] = array[..., channel]
+    return copied
+
+
 class Feed:
     """What a tensor may be fed."""
 
@@ -73,7 +83,7 @@ class Feed:
     def checked(self, value: Any) -> Any:
         """The value as an array of this tensor's type and shape."""
         if type(value) is np.ndarray and not value.flags.c_contiguous and 0 not in value.strides:
-            value = value.copy()  # or NumPy keeps its order in every result, and each launch has to undo that
+            value = _contiguous(value)  # or NumPy keeps its order in every result, for each launch to undo
         if type(value) is np.ndarray and (value.dtype, value.shape) == self._accepted:
             return value
         if isinstance(value, Resource | Variant):

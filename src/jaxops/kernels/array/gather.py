@@ -22,6 +22,8 @@ from jaxops.kernels.symbols import Sizes, is_symbolic, larger, tensor_of
 from jaxops.kernels.traits import MOVES
 from jaxops.kernels.values import to_device
 
+_FEW = 128  # indices
+
 
 def check_rows(indices: Array, size: int) -> Array:
     """Fail on an index outside [0, size), unless it is padding. Gives the mask of those inside."""
@@ -66,6 +68,11 @@ def _blanked(result: Array, inside: np.ndarray, trailing: int) -> Array:
 
 def take(params: Array, indices: Array, axis: int, batch_dims: int, xp: NumPyLike) -> Array:
     """GatherV2, given an axis and a number of batch dimensions that are in range."""
+    is_plain = xp is np and not batch_dims and indices.ndim == 1 and indices.dtype.kind == "i"
+    if is_plain and len(indices) <= _FEW and params.nbytes * _FEW <= limits.TENSOR_BYTES:
+        listed = indices.tolist()  # whose ends Python finds sooner than NumPy
+        if not listed or 0 <= min(listed) <= max(listed) < params.shape[axis]:
+            return params.take(indices, axis)
     if indices.shape[:batch_dims] != params.shape[:batch_dims]:
         indices = in_shape(indices, (*params.shape[:batch_dims], *indices.shape[batch_dims:]), "indices")
     size, trailing = params.shape[axis], params.shape[axis + 1 :]

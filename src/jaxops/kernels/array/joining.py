@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from jax import lax
 
-from jaxops.kernels import Array, NumPyLike, Static, kernel, require
+from jaxops.kernels import Array, NumPyLike, Static, is_known, kernel, require
 from jaxops.kernels.array.arguments import axis_in, scalar, vector
 from jaxops.kernels.matching import alike, along, common_size, nonnegative
 from jaxops.kernels.symbols import equal
@@ -15,7 +15,9 @@ from jaxops.schema.tensors import PartialShape, compatible, format_shape
 
 @kernel("Pack", traits=MOVES)
 def pack(values: list[Array], *, axis: int, xp: NumPyLike) -> Array:
-    return xp.stack(alike(values, "the values"), axis_in(axis, values[0].ndim + 1))
+    values, axis = alike(values, "the values"), axis_in(axis, values[0].ndim + 1)
+    is_plain = xp is np and not axis and values[0].dtype.kind != "O" and is_known(*values)
+    return np.array(values) if is_plain else xp.stack(values, axis)  # which is slow for a few sizes
 
 
 @kernel("Unpack", traits=MOVES)

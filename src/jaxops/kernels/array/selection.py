@@ -14,7 +14,8 @@ _DATA_DEPENDENT = "the shape of its result depends on the data"
 @kernel("Where", host=_DATA_DEPENDENT)
 def where(input: np.ndarray) -> np.ndarray:
     require_rank(input, "input", 1)
-    return input.nonzero()[0][:, None] if input.ndim == 1 else np.argwhere(input)
+    places = input.ravel().nonzero()[0]  # many times as fast as for several axes
+    return places[:, None] if input.ndim == 1 else np.array(np.unravel_index(places, input.shape)).T.copy()
 
 
 def _labels(values: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxops.errors import InvalidArgumentError
 from jaxops.kernels import Array, Offset, Static, check, is_known, kernel, namespace, require
 from jaxops.kernels.bounded import Bounded
 from jaxops.kernels.control.tensor_list import ItemList, TensorList, merged, shape_of, unboxed_row
@@ -29,7 +30,8 @@ def partial_shape(shape: Array | Sizes) -> PartialShape:
 
 
 def scalar(value: Array, name: str) -> Array:
-    require(value.ndim == 0, f"{name} must be a scalar, not of shape {list(value.shape)}")
+    if value.ndim:
+        raise InvalidArgumentError(f"{name} must be a scalar, not of shape {list(value.shape)}")
     return value
 
 
@@ -207,9 +209,9 @@ def joined_rows(
     elements = items.itemized().items
     first, rest = (None, None) if shape is None else (shape[0], shape[1:])
     shapes = {shape_of(item) for item in elements if item is not None}
-    for found in shapes:
-        require(found, "scalars cannot be concatenated; stack them")
-        rest = merged(rest, found[1:])
+    require(() not in shapes, "scalars cannot be concatenated; stack them")
+    for found in {found[1:] for found in shapes}:
+        rest = merged(rest, found)
     if first is None and len(shapes) == 1 and not len(leading_dims):
         first = shapes.pop()[0]
 

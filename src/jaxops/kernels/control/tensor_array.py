@@ -67,19 +67,19 @@ class TensorArray(Resource):
 
     @property
     def contents(self) -> _Contents:
-        if (contents := self.cell.content) is None:
+        if (contents := self.cell.stored) is None:  # which is never donated
             raise InvalidArgumentError(f"the TensorArray {self.name!r} is closed")
         return contents
 
     def items(self, dtype: DType | None = None) -> TensorList:
         items = self.contents.lists[self.source]
-        if dtype not in (None, items.dtype):
+        if dtype is not None and dtype is not items.dtype:
             raise InvalidArgumentError(f"the TensorArray holds {items.dtype}, not {dtype}")
         return items
 
-    def update(self, items: TensorList) -> None:
+    def update(self, items: TensorList, written: frozenset[int] = frozenset()) -> None:
         old = self.contents
-        self.cell.value = _Contents({**old.lists, self.source: items}, old.written, old.cleared)
+        self.cell.value = _Contents({**old.lists, self.source: items}, old.written | written, old.cleared)
 
     def _tracked(self, indices: Array) -> frozenset[int]:
         tracks = self.source == _FORWARD and is_known(indices) and not current().conditional
@@ -93,24 +93,19 @@ class TensorArray(Resource):
             self.cell.value = dataclasses.replace(contents, cleared=contents.cleared | positions)
         return items
 
-    def writing(self, indices: Array, dtype: DType, shape: PartialShape) -> TensorList:
+    def writing(self, indices: Array, dtype: DType, shape: PartialShape) -> tuple[TensorList, frozenset[int]]:
+        """The elements to write among, and the positions that `update` is to note as written."""
         positions, contents, items = self._tracked(indices), self.contents, self.items(dtype)
         for index in (positions & contents.written) | (positions & contents.cleared):
             require(False, f"index {index} has already been written or read")
-        if (
-            is_known(indices)
-            and isinstance(items.length, int)
-            and not self.grows
-            and not current().conditional
-        ):
+        is_sure = not current().conditional
+        if is_sure and not self.grows and is_known(indices) and isinstance(items.length, int):
             require(
                 (indices < items.length).all(), f"an index is not in an array of fixed size {items.length}"
             )
-        if positions:
-            self.cell.value = _Contents(contents.lists, contents.written | positions, contents.cleared)
-        if self.identical and not current().conditional:
-            return dataclasses.replace(items, element_shape=merged(items.element_shape, shape))
-        return items
+        if self.identical and is_sure and items.element_shape != shape:
+            items = dataclasses.replace(items, element_shape=merged(items.element_shape, shape))
+        return items, positions
 
 
 def _create(
@@ -237,8 +232,8 @@ def _added(handle: TensorArray, items: TensorList, index: Array, value: Any) -> 
 
 @kernel(*_versions("Write"), light=True)
 def write(handle: TensorArray, index: Offset, value: Any, flow_in: Any, *, T: DType) -> Any:
-    items = handle.writing(scalar(index, "the index"), T, shape_of(value))
-    handle.update(items.set(index, _added(handle, items, index, value), handle.grows))
+    items, positions = handle.writing(scalar(index, "the index"), T, shape_of(value))
+    handle.update(items.set(index, _added(handle, items, index, value), handle.grows), positions)
     return flow_in
 
 
@@ -249,10 +244,10 @@ def scatter(handle: TensorArray, indices: Offset, value: Array, flow_in: Any, *,
         for row, index in enumerate(indices):
             write(handle, np.asarray(index), value[row, ...], flow_in, T=T)
         return flow_in
-    items = handle.writing(indices, T, value.shape[1:])
+    items, positions = handle.writing(indices, T, value.shape[1:])
     if handle.source != _FORWARD:
         value = sum_of(items.gather(indices, value.shape[1:]), value)
-    handle.update(items.scatter(indices, value))
+    handle.update(items.scatter(indices, value), positions)
     return flow_in
 
 

@@ -52,8 +52,8 @@ def _select_on_host(
     clashes: Callable[[np.ndarray, np.ndarray], np.ndarray], scores: np.ndarray, count: int, floor: Any
 ) -> np.ndarray:
     """Greedy selection. `clashes(earlier, later)` tells for each pair if the first suppresses the other."""
-    candidates = np.flatnonzero(scores > floor)
-    candidates = candidates[np.argsort(-scores[candidates], kind="stable")]
+    (candidates,) = (scores > floor).nonzero()
+    candidates = candidates[(-scores[candidates]).argsort(kind="stable")]
     kept: list[int] = []
     for start in range(0, len(candidates), _BLOCK):
         if len(kept) >= count:
@@ -61,12 +61,15 @@ def _select_on_host(
         block = candidates[start : start + _BLOCK]
         if kept:
             block = block[~clashes(np.array(kept)[:, None], block).any(0)]
-        dropped = 0
-        rows = np.packbits(clashes(block[:, None], block), 1, bitorder="little")
+        if len(block) < 2:
+            kept += block.tolist()
+            continue
+        dropped, width = 0, -(-len(block) // 8)
+        rows = np.packbits(clashes(block[:, None], block), 1, bitorder="little").tobytes()
         for at, index in enumerate(block.tolist()):
             if not dropped >> at & 1:
                 kept.append(index)
-                dropped |= int.from_bytes(rows[at].tobytes(), "little")
+                dropped |= int.from_bytes(rows[at * width : (at + 1) * width], "little")
     return np.array(kept[:count], np.int32)
 
 
@@ -141,7 +144,8 @@ def _count(max_output_size: np.ndarray) -> int:
 
 def _check_threshold(threshold: Array, name: str) -> None:
     require_rank(threshold, name, 0, 0)
-    check((threshold >= 0) & (threshold <= 1), name + " = {} is not in [0, 1]", threshold)
+    if not (type(threshold) is np.ndarray and 0 <= threshold.item() <= 1):
+        check((threshold >= 0) & (threshold <= 1), name + " = {} is not in [0, 1]", threshold)
 
 
 def _unless_padded(attrs: Attrs) -> str | bool:
@@ -182,7 +186,8 @@ def soft_suppression(
         return kept, kept_scores, len(kept)
 
     def clashes(earlier: np.ndarray, later: np.ndarray) -> np.ndarray:
-        return _iou(extents[:, earlier], extents[:, later]).astype(scores.dtype, copy=False) > threshold
+        iou = _iou(extents.take(earlier, 1), extents.take(later, 1))
+        return iou.astype(scores.dtype, copy=False) > threshold
 
     kept = _select_on_host(clashes, np.asarray(scores), count, floor)
     return kept, scores[kept], len(kept)

@@ -17,18 +17,18 @@ from jaxops.kernels.traits import ELEMENTWISE
 
 
 @functools.cache
-def _is_float(dtype: np.dtype) -> bool:
-    return jnp.issubdtype(dtype, jnp.floating)
+def _is_a(dtype: np.dtype, kind: Any) -> bool:
+    return jnp.issubdtype(dtype, kind)
 
 
 def float_to_integer(x: Array, dtype: np.dtype) -> Array:
     """As x86 converts: NaN and overflow give the least int32 or int64, and narrower types wrap that."""
+    if type(x) is np.ndarray and not x.ndim and dtype.itemsize >= 4 and 0 <= x.item() < 2**31:
+        return x.astype(dtype)  # such as a size
     xp = namespace(x)
     x = x if x.dtype.itemsize >= 4 else x.astype(np.float32)
     signed: Any = np.int64 if dtype.itemsize == 8 else np.int32
     least = -(2**63 if dtype.itemsize == 8 else 2**31)
-    if xp is np and not x.ndim and 0 <= x.item() < 2**31:  # such as a size
-        return x.astype(signed).astype(dtype)
     result = xp.where(x < -float(least), xp.maximum(x, least), least).astype(signed).astype(dtype)
     if dtype.kind == "u" and dtype.itemsize >= 4:
         return xp.where(x > 0, x.astype(dtype), result)
@@ -65,7 +65,7 @@ def cast(x: Array, *, DstT: np.dtype, Truncate: bool, xp: NumPyLike) -> Array:
     )
     if is_complex(x) and DstT.kind != "c":
         x = x.real
-    if _is_float(x.dtype) and jnp.issubdtype(DstT, jnp.integer):
+    if _is_a(x.dtype, jnp.floating) and _is_a(DstT, jnp.integer):
         return float_to_integer(x, DstT)
     if Truncate and jnp.issubdtype(x.dtype, jnp.inexact) and jnp.issubdtype(DstT, jnp.inexact):
         x = _truncated(x, DstT)
