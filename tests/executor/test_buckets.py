@@ -12,6 +12,7 @@ import tensorflow as tf
 
 import jaxops
 from jaxops import errors
+from jaxops import padded as padded_arrays
 from jaxops.executor.buckets import tightening
 from jaxops.executor.stage_program import Learned
 
@@ -132,7 +133,7 @@ def test_what_cannot_be_padded_runs_at_exact_shapes_and_says_why(kind):
 
 
 def test_the_time_lost_to_padding_pays_for_tighter_programs(monkeypatch):
-    monkeypatch.setattr(tightening, "_EARLY", 0)
+    monkeypatch.setattr(tightening.Tightener, "_room", lambda _: 0)
     monkeypatch.setattr(tightening, "_LAUNCH", 0)
     padded, exact, fetches = sessions(lambda: tf.nn.softmax(placeholder("x", None, 4), 0))
 
@@ -156,7 +157,7 @@ def test_the_time_lost_to_padding_pays_for_tighter_programs(monkeypatch):
     assert programs.launch(None, [normal(100, 4)], Learned()).__class__.__name__ == "Launch"
 
 
-@pytest.mark.parametrize("launch, added", [(0, [20, 64, 128]), (1e6, [])])
+@pytest.mark.parametrize("launch, added", [(0, [20, 64, 128, 208, 256]), (1e6, [256])])
 def test_the_first_tighter_programs_come_together_unless_the_padding_is_free(monkeypatch, launch, added):
     monkeypatch.setattr(tightening, "_LAUNCH", launch)
     padded, _, fetches = sessions(lambda: tf.nn.softmax(placeholder("x", None, 4), 0))
@@ -167,7 +168,43 @@ def test_the_first_tighter_programs_come_together_unless_the_padding_is_free(mon
     for size in (*range(17, 21), *range(59, 65), *range(124, 129)):
         padded.run(fetches, {"x:0": normal(size, 4)})
     programs.tightener.settle()
-    assert [line.split()[-1] for line in programs.describe()] == [*map(str, added), "256"]
+    assert [line.split()[-1] for line in programs.describe()] == [*map(str, added)]
+
+
+def crops():
+    image, boxes = placeholder("image", 1, None, None, 3), placeholder("boxes", None, 4)
+    cut = tf.image.crop_and_resize(image, boxes, tf.zeros_like(boxes[:, 0], tf.int32), [8, 8])
+    return tf.nn.conv2d(cut, normal(3, 3, 3, 32), 1, "SAME")
+
+
+@pytest.mark.parametrize("most, bounds", [(22, [8, 22, 32]), (32, [8, 22, 32, 64])])
+def test_tighter_buckets_hold_any_photo_and_use_the_first_trace(monkeypatch, most, bounds):
+    """A number of boxes that leads the others by far, and nearly fills its bucket, calls for a spare one."""
+    monkeypatch.setattr(tightening, "_LAUNCH", 0)
+    monkeypatch.setattr("jaxops.executor.plan.FOR_FEEDS", tightening.AFTER_A_STAGE)
+    traces, original = [], padded_arrays.Trace
+    monkeypatch.setattr(padded_arrays, "Trace", lambda *args: traces.append(args) or original(*args))
+    padded, exact, fetches = sessions(crops)
+
+    def serve(height, width, count):
+        feeds = {"image:0": normal(1, height, width, 3), "boxes:0": RNG.random((count, 4), np.float32)}
+        return padded.run(fetches, feeds), feeds
+
+    serve(40, 41, most)
+    feeds = serve(41, 43, 21)[1]
+    programs = programs_of(padded, fetches, feeds)
+    programs.compile_seconds = 1e-9
+    for number in range(15):
+        serve(40 + number % 3, 41 + number % 4, (7, 8, 22)[number % 3])
+    programs.tightener.settle()
+    lines = programs.describe()
+    wanted = [f"n from 2 to {bound}, m from 2 to 64, p from 2 to 64" for bound in bounds]
+    assert [line.partition(" with ")[2] for line in lines] == wanted and len(traces) == 1 + (64 in bounds)
+    compilations = programs.compilations
+    for sizes in (64, 9, 8), (5, 60, 13), (33, 33, bounds[-1]):
+        found, feeds = serve(*sizes)
+        np.testing.assert_allclose(found, exact.run(fetches, feeds), 1e-4, 1e-4)
+    assert programs.compilations == compilations
 
 
 def test_threads_share_buckets():

@@ -46,7 +46,7 @@ def compare(case):
     @jax.jit
     def program(arrays, sizes):
         with conditions_on_sizes(enforced=True) as conditions:
-            result = padded.call(case.function, arrays, shapes, ranges, sizes)
+            result = padded.Trace(case.function, arrays, shapes, ranges)(arrays, ranges, sizes)
         needed.extend(map(str, conditions))
         return result
 

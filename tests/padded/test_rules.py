@@ -150,7 +150,7 @@ def shape_at(text, sizes):
 @pytest.mark.parametrize("name", CASES)
 def test_padded_is_exact(name):
     shapes, function = CASES[name][0].split(";"), with_gradient(name)
-    program = jax.jit(lambda arrays, sizes: padded.call(function, arrays, shapes, RANGES, sizes))
+    program = jax.jit(lambda xs, sizes: padded.Trace(function, xs, shapes, RANGES)(xs, RANGES, sizes))
     rng, most = np.random.default_rng(zlib.crc32(name.encode())), {k: high for k, (_, high) in RANGES.items()}
     for n, m in [(1, 2), (2, 1), (rng.integers(3, 8), rng.integers(3, 6)), (8, 6)]:
         sizes = {"n": int(n), "m": int(m)}
@@ -177,7 +177,7 @@ def test_the_cases_use_every_rule(monkeypatch):
     for name, (shapes, _) in CASES.items():
         shapes = shapes.split(";")
         arrays = [np.zeros(shape_at(shape, {"n": 8, "m": 6}), np.float32) for shape in shapes]
-        call = functools.partial(padded.call, with_gradient(name), arrays, shapes, RANGES)
+        call = functools.partial(padded.Trace(with_gradient(name), arrays, shapes, RANGES), arrays, RANGES)
         jax.eval_shape(call, np.int32([1, 1]))
     # Older versions of JAX spell `tile` and `unstack` with other primitives, and have none to expand.
     assert {rule.__name__ for rule in rules - used} <= {"tile", "unstack", "expanded"}
@@ -189,7 +189,7 @@ def test_a_primitive_with_no_rule_is_refused_by_name():
             return lax.fft(x.astype(np.complex64), "FFT", x.shape)
 
     with pytest.raises(padded.NoRule, match=r"fft .*a length that varies"):
-        padded.call(spectrum, [np.zeros(8, np.float32)], ["n"], RANGES, [1, 1])
+        padded.Trace(spectrum, xs := [np.zeros(8, np.float32)], ["n"], RANGES)(xs, RANGES, [1, 1])
 
 
 EXPRESSIONS = st.recursive(

@@ -1,9 +1,11 @@
 """A host stage's nodes, bound once into a flat list of calls on numbered slots.
 
 Small NumPy ops take a few microseconds, which is less than the general interpreter spends around each. Here
-constants and copies cost nothing, a kernel on arrays is called directly, and shape arithmetic is remembered.
+constants and copies cost nothing, and a kernel on arrays is called directly. Shape arithmetic becomes a
+formula (see `size_formulas`), or is remembered.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
@@ -13,6 +15,7 @@ import jax
 import numpy as np
 
 from jaxops.errors import OpError
+from jaxops.executor.size_formulas import formulas, only_in_formulas
 from jaxops.interpreter.evaluate import apply_node
 from jaxops.interpreter.tracing import Run
 from jaxops.ir import Node, Ref
@@ -24,6 +27,7 @@ from jaxops.kernels.registry import Role
 from jaxops.kernels.values import size_of, to_host
 
 Direct = Callable[[Sequence[Any]], Sequence[Any]]
+Getter = Callable[[list[Any]], Sequence[Any]]
 
 _ARRAYS = frozenset([np.ndarray])
 _FEW = 16  # elements of an input whose value may be a key
@@ -35,7 +39,7 @@ class _Step(NamedTuple):
     node: Node
     direct: Direct | None  # for inputs that are all NumPy arrays, or the resources that it asks for
     types: Callable[[Iterable[type]], bool]  # says at a glance that they are
-    inputs: Callable[[list[Any]], Sequence[Any]]
+    inputs: Getter
     outputs: slice
 
 
@@ -50,8 +54,19 @@ class CallList:
         slots = {ref: at for at, ref in enumerate(inputs)}
         self._steps, self._start = list[_Step](), list[Any]()
         constants: dict[Ref, Any] = {}
+        sizes = formulas(nodes)
+        inner = only_in_formulas(sizes, nodes, outputs)
         for node in nodes:
             first = len(inputs) + len(self._start)
+            if node in inner:
+                continue
+            if node in sizes:
+                slots[node, 0] = first
+                self._start.append(None)
+                given = getter([slots[ref] for ref in sizes[node].sources])
+                made = slice(first, first + 1)
+                self._steps.append(_Step(node, sizes[node].bound(), lambda _: True, given, made))
+                continue
             if node.call and node.op == "Identity":
                 slots[node, 0] = slots[node.inputs[0]]
                 if node.inputs[0] in constants:
@@ -63,12 +78,12 @@ class CallList:
                 constants |= {(node, port): value for port, value in enumerate(known)}
             elif node.op != "NoOp":
                 self._start += [None] * len(node.dtypes)
-                given = _getter([slots[ref] for ref in node.inputs])
+                given = getter([slots[ref] for ref in node.inputs])
                 made = slice(first, first + len(node.dtypes))
                 takes_arrays = node.call and not any(port.kind for port in node.call.inputs)
                 types = (_ARRAYS if takes_arrays else frozenset()).issuperset
                 self._steps.append(_Step(node, _direct(node, constants, context), types, given, made))
-        self._outputs = _getter([slots[ref] for ref in outputs])
+        self._outputs = getter([slots[ref] for ref in outputs])
 
     def run(self, inputs: list[Any], context: Context, run: Run) -> list[Any]:
         """run: evaluates the programs within the nodes."""
@@ -124,20 +139,30 @@ def _kept(results: Sequence[Any]) -> list[Any] | None:
     return copies
 
 
-def _getter(places: list[int]) -> Callable[[list[Any]], Sequence[Any]]:
+def getter(places: list[int]) -> Getter:
+    """Picks these places of a list."""
     if len(places) > 1:
         return operator.itemgetter(*places)
     return operator.itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
 
 
 def _direct(node: Node, constants: dict[Ref, Any], context: Context) -> Direct | None:
-    if node.call is None or node.writes:
+    if node.call is None:
         return None
-    if (call := node.call.on_arrays) is None:
-        return None if node.bodies else node.call.on_resources(context)
+    if (call := node.call.on_arrays) is None or node.writes:
+        call = None if node.bodies else node.call.on_resources(context)
+        return _locking(call, context.store.lock) if call and node.writes else call
     is_numeric = all(dtype.is_numeric for dtype in node.call.output_dtypes)
     is_about_shapes = is_numeric and (node.fold or node.constant) and is_pure(node)
     return _remembering(node, call, constants) if is_about_shapes else call
+
+
+def _locking(call: Direct, lock: contextlib.AbstractContextManager[Any]) -> Direct:
+    def locked(values: Sequence[Any]) -> Sequence[Any]:
+        with lock:
+            return call(values)
+
+    return locked
 
 
 def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
@@ -146,7 +171,7 @@ def _remembering(node: Node, call: Direct, constants: dict[Ref, Any]) -> Direct:
     fixed = [constants.get(ref) for ref in node.inputs]
     varying = [at for at, ref in enumerate(node.inputs) if ref not in constants]
     read = [at for at in varying if node.call.inputs[at].role is not Role.SHAPED]
-    if not all(node.call.input_dtypes[at].is_numeric for at in read):
+    if not read or not all(node.call.input_dtypes[at].is_numeric for at in read):
         return call
     credit = _CREDIT
 

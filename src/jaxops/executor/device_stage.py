@@ -8,7 +8,7 @@ before that, and waiting for the program after it, so neither holds up another t
 import contextlib
 import functools
 import operator
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -16,9 +16,10 @@ import numpy as np
 
 from jaxops import ir
 from jaxops.errors import FailedPreconditionError
-from jaxops.executor.buckets.launch import Launch
+from jaxops.executor.buckets.launch import Launch, Paddings
 from jaxops.executor.buckets.programs import Programs
 from jaxops.executor.buckets.shapes import Bucket
+from jaxops.executor.buckets.tightening import Pace
 from jaxops.executor.executables import NotCompiled
 from jaxops.executor.hosts import is_on_mesh
 from jaxops.executor.packing import CellKind, Layout, Packer, unpack
@@ -57,6 +58,14 @@ class _Uncompiled(NamedTuple):
     args: tuple[Any, ...]
 
 
+class Running(NamedTuple):
+    """A program that changes no cell, and that nothing has waited for."""
+
+    bytes: int  # of its results
+    is_current: Callable[[], bool]  # whether the cells still hold what it read
+    outputs: Callable[[], list[Any] | None]  # waits for them. None if a check failed
+
+
 @functools.cache
 def _are_arrays(kinds: frozenset[type]) -> bool:
     return all(issubclass(kind, jax.Array) for kind in kinds)
@@ -74,10 +83,10 @@ def _refuse_if_traced(results: Sequence[Any]) -> None:
 
 
 class DeviceStage:
-    def __init__(self, segment: Segment, store: Store, bounded: bool) -> None:
+    def __init__(self, segment: Segment, store: Store, bounded: bool, pace: Pace) -> None:
         self.segment, self.store = segment, store
         self.program = program = StageProgram(segment, store, bounded)
-        self.programs = Programs(program, store.buckets, store.placement)
+        self.programs = Programs(program, store.buckets, store.placement, pace=pace)
         self._written = [program.cells[at] for at in program.donated]
         self._donated = frozenset(program.donated)
         self._read = [cell for at, cell in enumerate(program.cells) if at not in self._donated]
@@ -130,7 +139,12 @@ class DeviceStage:
         return self._plain is not None and all(map(_is_plain, inputs))
 
     def run(
-        self, inputs: list[Any], undo: UndoLog | None = None, final: bool = True, arrays: bool = False
+        self,
+        inputs: list[Any],
+        undo: UndoLog | None = None,
+        final: bool = True,
+        arrays: bool = False,
+        paddings: Paddings | None = None,
     ) -> list[Any]:
         """The stage's outputs.
 
@@ -140,16 +154,16 @@ class DeviceStage:
         if self._wide and not jax.enable_x64.value:
             # An interrupt can skip the end of one `with`, but not of both.
             with jax.enable_x64(False), jax.enable_x64(True):
-                return self.run(inputs, undo, final, arrays)
-        outputs = self._attempt(inputs, undo, final, arrays)
+                return self.run(inputs, undo, final, arrays, paddings)
+        outputs = self._attempt(inputs, undo, final, arrays, paddings)
         while isinstance(outputs, _Uncompiled):
             _refuse_if_traced([jax.device_put(False)])
             with outputs.launch.compiling(*outputs.args):
-                outputs = self._attempt(inputs, undo, final, arrays)
+                outputs = self._attempt(inputs, undo, final, arrays, paddings)
         return outputs
 
     def _attempt(
-        self, inputs: list[Any], undo: UndoLog | None, final: bool, arrays: bool
+        self, inputs: list[Any], undo: UndoLog | None, final: bool, arrays: bool, paddings: Paddings | None
     ) -> list[Any] | _Uncompiled:
         constants, log = self.program.constant_arrays, None if final else undo
         with uninterrupted() if self._changes_cells or self._learned.asks else _AS_IT_IS:
@@ -163,7 +177,7 @@ class DeviceStage:
                 else:
                     given, donated, flat, read = self._pack(inputs, heap)
                 assert given is not None
-                launch = self.programs.launch(given, flat, self._key(given))
+                launch = self.programs.launch(given, flat, self._key(given), paddings)
                 if log or not all(map(_DONATABLE, self._written)):
                     donated = [_to_donate(heap[at], log) for at in given.donated]
                 try:
@@ -194,8 +208,31 @@ class DeviceStage:
             will_be_read = arrays and outputs and made.is_plain and not self._changes_cells
             if code is None and results and not will_be_read:
                 results[-1].block_until_ready()  # the inputs may be the caller's, which XLA reads in place
-        outputs = launch.trimmed(outputs)
-        return outputs if made.is_plain else [x.trim() if type(x) is PaddedArray else x for x in outputs]
+        return _trimmed(launch, made, outputs)
+
+    def start(self, inputs: list[Any], paddings: Paddings | None) -> Running | None:
+        """Launch a stage that writes nothing, if it is compiled for these inputs. It needs x64 to be on."""
+        with self.store.lock:
+            heap: list[Any] = list(self.program.cells)
+            given, donated, flat, read = self._pack(inputs, heap)
+            held = [(cell, cell.stored) for cell in heap if isinstance(cell, Cell)]
+            launch = self.programs.launch(given, flat, self._key(given), paddings)
+            if donated or launch.is_timed:  # its time would take in the programs that are queued before it
+                return None
+            try:
+                made, results, _, code = launch([], (read, self.program.constant_arrays))
+            except NotCompiled:
+                return None
+
+        def outputs() -> list[Any] | None:
+            if made.contents or (code is not None and np.asarray(code)):
+                return None
+            if results:
+                results[-1].block_until_ready()
+            return _trimmed(launch, made, self._commit(made, heap, results, [], None, None))
+
+        size = launch.result_bytes
+        return Running(size, lambda: all(cell.stored is stored for cell, stored in held), outputs)
 
     def _key(self, given: Given) -> Hashable:
         return self._learned if given is self._plain or given == self._plain else given
@@ -252,6 +289,11 @@ class DeviceStage:
         ]
         given = Given(tuple(layouts), tuple(contents), tuple(strangers), tuple(donated), self._learned)
         return given, list(donated.values()), flat, kept
+
+
+def _trimmed(launch: Launch, made: Made, outputs: list[Any]) -> list[Any]:
+    outputs = launch.trimmed(outputs)
+    return outputs if made.is_plain else [x.trim() if type(x) is PaddedArray else x for x in outputs]
 
 
 def _to_donate(cell: Cell, log: UndoLog | None) -> Any:

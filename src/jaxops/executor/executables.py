@@ -48,7 +48,7 @@ class Executable:
         self._function, self._static, self._donated = function, static, donated
         self._lock = threading.Lock()
         self._jitted: Any = None
-        self._versions = self._probed = 0
+        self._versions = self._probed = self.result_bytes = 0
 
     def _new_jit(self) -> Any:
         function = self._function
@@ -110,7 +110,9 @@ class Executable:
         jitted = self._jitted if self._versions % _VERSIONS else self._new_jit()
         like = [arg if at in self._static else jax.tree.map(abstract, arg) for at, arg in enumerate(args)]
         compiled = jitted.lower(*like).compile()
-        if jax.default_backend() == "cpu" and (memory := compiled.memory_analysis()):
+        memory = compiled.memory_analysis()
+        self.result_bytes = memory.output_size_in_bytes if memory else 0
+        if jax.default_backend() == "cpu" and memory:
             needed = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
             self._probed = needed if needed > _PROBED_BYTES else 0
         self._jitted, self._versions = jitted, self._versions + 1

@@ -14,7 +14,7 @@ _AS_IT_IS = contextlib.nullcontext()
 
 def default_device() -> Any:
     """What the caller has chosen with `jax.default_device`, or None."""
-    return getattr(jax.config, "jax_default_device")  # noqa: B009 (it is untyped)
+    return jax.default_device.value
 
 
 @functools.cache

@@ -47,13 +47,13 @@ def _may_follow(node: Node) -> bool:
     )
 
 
-def host_nodes(nodes: Sequence[Node], demoted: Collection[Node], lists_on_host: bool) -> set[Node]:
-    """`demoted` nodes go to the host whatever they are; with `lists_on_host`, so do all that use a list."""
+def host_nodes(nodes: Sequence[Node], demoted: Collection[Node], in_loop: bool) -> set[Node]:
+    """`demoted` nodes go to the host whatever they are; with `in_loop`, so do all that use a list."""
     must, followers, shaped = set[Node](), set[Node](), set[Node]()
     for node in nodes:
         if node.constant and any(other in shaped or not other.constant for other, _ in node.inputs):
             shaped.add(node)
-        uses_lists = lists_on_host and _uses_lists(node)
+        uses_lists = in_loop and _uses_lists(node)
         if node.host or node in demoted or uses_lists or _makes_strings_from_shapes(node, shaped):
             must.add(node)
         elif _may_follow(node):

@@ -11,7 +11,7 @@ from jaxops.executor.partition import Segment
 from jaxops.interpreter.evaluate import Overrides, evaluate, run_nodes
 from jaxops.interpreter.numerics import matmul_precision
 from jaxops.interpreter.tracing import Run
-from jaxops.kernels.context import Context
+from jaxops.kernels.context import CURRENT, Context
 from jaxops.kernels.store import Store
 from jaxops.kernels.undo import UndoLog
 from jaxops.kernels.values import Cell
@@ -35,18 +35,31 @@ def interpret(
     cells: stand-ins for the store's.
     """
     make_room()
+    outer = CURRENT.get()
+    is_nested = outer is not None and outer.on_host and outer.store is store and jax.enable_x64.value
+    if outer and is_nested and segment.calls and segment.is_pure and not (schedule or overrides):
+        return segment.calls.run(inputs, outer, run)  # it has nothing to undo
     log = UndoLog(undo)
     context = Context(store, store.cells if cells is None else cells, on_host=True, undo=log)
+
+    def outputs() -> list[Any]:
+        if not (schedule or overrides) and (calls := _listed(segment, context)):
+            return calls.run(inputs, context, run)
+        values = dict(zip(segment.inputs, inputs))
+        (schedule or run_nodes)(segment.nodes, values, run, overrides)
+        return [values[ref] for ref in segment.outputs]
+
     try:
-        with context.active(), jax.enable_x64(True), matmul_precision(store.precision):
-            if not (schedule or overrides) and (calls := _listed(segment, context)):
-                return calls.run(inputs, context, run)
-            values = dict(zip(segment.inputs, inputs))
-            (schedule or run_nodes)(segment.nodes, values, run, overrides)
-            return [values[ref] for ref in segment.outputs]
+        CURRENT.set(context)
+        if is_nested:
+            return outputs()  # within another host stage, which has made the settings
+        with jax.enable_x64(True), matmul_precision(store.precision):
+            return outputs()
     except BaseException:
         log.undo()
         raise
+    finally:
+        CURRENT.set(outer)
 
 
 def _listed(segment: Segment, context: Context) -> CallList | None:

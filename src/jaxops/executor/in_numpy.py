@@ -1,5 +1,6 @@
 """Decides when NumPy runs a device stage, because a compiled program would not pay."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ class InNumPy:
     def takes(self, inputs: Sequence[Any], exact_compilations: Callable[[], int]) -> bool:
         if not self._may:
             return False
-        largest = max((size_of(x, 0) for x in inputs), default=0)
+        largest = max([0, *map(size_of, inputs, itertools.repeat(0))])
         if self._is_slight and largest <= SMALL:
             return True
         if self._is_light and not self.shapes_vary:

@@ -1,5 +1,6 @@
 """Cuts a program into stages that alternate between host and device."""
 
+import functools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from jaxops import ir
 from jaxops.executor.call_list import CallList
 from jaxops.executor.host_nodes import floats, host_nodes
 from jaxops.ir import Node, Ref
-from jaxops.ir.analysis import owned_cells
+from jaxops.ir.analysis import is_pure, owned_cells
 from jaxops.ir.effects import blocks
 from jaxops.kernels.registry import Role
 from jaxops.kernels.traits import PRODUCT
@@ -22,6 +23,10 @@ class Segment:
     inputs: list[Ref] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
     calls: CallList | None = None  # once it has run on the host
+
+    @functools.cached_property
+    def is_pure(self) -> bool:
+        return all(map(is_pure, self.nodes))
 
 
 def _cuts(nodes: Sequence[Node], host: set[Node], bounded: bool) -> set[tuple[Node, int]]:
@@ -93,14 +98,14 @@ def partition(
     nodes: Sequence[Node],
     results: Sequence[Ref],
     demoted: Collection[Node],
-    lists_on_host: bool,
+    in_loop: bool,
     bounded: bool,
 ) -> list[Segment]:
     """bounded: whether a device stage may hold sizes that depend on data. See `host_nodes` for the others."""
     fetched = {node for node, _ in results}
     floating = {node for node in nodes if floats(node)}
     placed = [node for node in nodes if node not in floating]
-    host = host_nodes(placed, demoted, lists_on_host)
+    host = host_nodes(placed, demoted, in_loop)
     level = _earliest(placed, host, cuts := _cuts(placed, host, bounded))
     if len(set(level.values())) > 1:
         _postpone(placed, level, cuts)

@@ -1,7 +1,8 @@
 """A program as a sequence of stages, which a Session runs."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -12,13 +13,17 @@ from jaxops.errors import InvalidArgumentError
 from jaxops.executor import recovery
 from jaxops.executor.across_hosts import batch_origins, joined_stage_inputs, joining_sources
 from jaxops.executor.blocking import run_concurrently
-from jaxops.executor.device_stage import DeviceStage
+from jaxops.executor.buckets.launch import Paddings
+from jaxops.executor.buckets.tightening import AFTER_A_STAGE, FOR_FEEDS, IN_A_LOOP
+from jaxops.executor.call_list import Getter, getter
+from jaxops.executor.device_stage import DeviceStage, Running
 from jaxops.executor.host_device import default_device, on_host_device
 from jaxops.executor.host_stage import interpret
 from jaxops.executor.hosts import is_on_mesh, on_host
 from jaxops.executor.in_numpy import InNumPy
 from jaxops.executor.partition import Segment, partition, written_cells
 from jaxops.executor.recovery import Attempt
+from jaxops.executor.run_ahead import Lead, RunAhead, find_lead
 from jaxops.interpreter.evaluate import evaluate
 from jaxops.ir import Kind, Node, Program, Ref
 from jaxops.ir.effects import may_wait_for_each_other
@@ -28,32 +33,53 @@ from jaxops.kernels.values import is_traced, to_host
 from jaxops.schema import dtypes
 
 _ONLY_READ = ("HashTableV2", "LookupTableFindV2")  # stateful by their OpDefs
+_AS_IT_IS = contextlib.nullcontext()
 _ALONE = Attempt()  # for a plan that is no part of a Session's run
 
 
 class HostStage:
     """Runs its nodes in Python. The bodies of its branches and loops are plans of their own."""
 
-    def __init__(self, segment: Segment, store: Store, lists_on_host: bool) -> None:
+    def __init__(self, segment: Segment, store: Store, in_loop: bool) -> None:
         self.segment, self.store = segment, store
         self._read = {ref for node in segment.nodes if node.call for ref in node.inputs}  # not just passed on
         self._schedule = run_concurrently if may_wait_for_each_other(segment.nodes) else None
         self.plans = {
-            body: Plan.of(body, store, lists_on_host=lists_on_host or node.kind is Kind.LOOP, nested=True)
+            body: Plan.of(body, store, in_loop=in_loop or node.kind is Kind.LOOP, nested=True)
             for node in segment.nodes
             if node.kind in (Kind.BRANCH, Kind.LOOP)
             for body in node.bodies
         }
+        loops = [node for node in segment.nodes if node.kind is Kind.LOOP and store.placement is None]
+        self._loops = {node.bodies[1]: node for node in loops}
+        self._is_plain = not (self.plans or self._schedule or store.placement)
+        self._leads: dict[Program, tuple[list[CompiledStage], Lead | None]] = {}
+
+    def _run_ahead(self, body: Program, attempt: Attempt) -> RunAhead | None:
+        stages = list(self.plans[body].compiled_stages())  # which change when one falls back
+        if body not in self._leads or self._leads[body][0] != stages:
+            self._leads[body] = stages, find_lead(self._loops[body], stages)
+        lead = self._leads[body][1]
+        return RunAhead(lead, attempt.paddings) if lead else None
 
     def run(self, inputs: list[Any], attempt: Attempt = _ALONE, final: bool = True) -> list[Any]:
+        if self._is_plain:
+            with on_host_device():
+                return interpret(self.segment, self.store, inputs, attempt.undo)
+
         def run_body(program: Program, args: Sequence[Any], overrides: Any = None) -> list[Any]:
             plan = self.plans.get(program)
             if plan is None:
                 return evaluate(program, args)
-            with jax.default_device(chosen):  # its own device stages belong where the caller's do
+            if program in self._loops and program not in loops:
+                loops[program] = self._run_ahead(program, attempt)
+            # Its own device stages belong where the caller's do.
+            with _AS_IT_IS if default_device() is chosen else jax.default_device(chosen):
+                if ahead := loops.get(program):
+                    return plan.run(args, attempt._replace(started=ahead.started_for(args)), final=False)
                 return plan.run(args, attempt, final=False)
 
-        chosen, overrides = default_device(), None
+        chosen, overrides, loops = default_device(), None, dict[Program, RunAhead | None]()
         if self.store.placement:
             inputs = [
                 on_host(x) if ref in self._read and is_on_mesh(x) else x
@@ -77,10 +103,10 @@ class CompiledStage:
     """A device stage, with the ways out: NumPy for trifles, and the host for a node that will not trace."""
 
     def __init__(
-        self, segment: Segment, store: Store, lists_on_host: bool, among_others: bool, bounded: bool
+        self, segment: Segment, store: Store, in_loop: bool, among_others: bool, bounded: bool
     ) -> None:
         self._bounded = bounded
-        self.segment, self.store, self._lists_on_host = segment, store, lists_on_host
+        self.segment, self.store, self._in_loop = segment, store, in_loop
         self.fallback: Plan | None = None
         self._among_others = among_others
         self.in_numpy = InNumPy(segment.nodes, among_others)
@@ -88,18 +114,29 @@ class CompiledStage:
 
     @functools.cached_property
     def device(self) -> DeviceStage:
-        return DeviceStage(self.segment, self.store, self._bounded)
+        pace = IN_A_LOOP if self._in_loop else AFTER_A_STAGE if self._among_others else FOR_FEEDS
+        return DeviceStage(self.segment, self.store, self._bounded, pace)
 
     def run(self, inputs: list[Any], attempt: Attempt = _ALONE, final: bool = True) -> list[Any]:
         if self.fallback:
             return self.fallback.run(inputs, attempt, final)
-        if self.is_trivial or self.in_numpy.takes(inputs, lambda: self.device.programs.exact_compilations):
+        started = attempt.started
+        if started and started.stage is self and (outputs := started.outputs_for(inputs)) is not None:
+            return outputs
+        if self._is_for_numpy(inputs):
             return interpret(self.segment, self.store, inputs, attempt.undo)
         if self.device.programs.why_not and self.device.program.used_bounds:
             return self.without(None).run(inputs, attempt, final)  # which may let the rest have buckets
         if attempt.joins and self._among_others:
             inputs = joined_stage_inputs(self.store.placement, inputs)
         return recovery.run_compiled(self, inputs, attempt, final)
+
+    def _is_for_numpy(self, inputs: list[Any]) -> bool:
+        return self.is_trivial or self.in_numpy.takes(inputs, lambda: self.device.programs.exact_compilations)
+
+    def start(self, inputs: list[Any], paddings: Paddings | None) -> Running | None:
+        """Launch the program without waiting for it, if that is all that `run` would do."""
+        return None if self.fallback or self._is_for_numpy(inputs) else self.device.start(inputs, paddings)
 
     def without(self, node: Node | None) -> "Plan":
         """From now on, the stage is a plan that does not try to trace this node as it stands."""
@@ -120,7 +157,7 @@ class CompiledStage:
             segment.outputs,
             self.store,
             demoted,
-            self._lists_on_host,
+            self._in_loop,
             True,
             bounded,
         )
@@ -145,17 +182,17 @@ class Plan:
         results: Sequence[Ref],
         store: Store,
         demoted: Collection[Node] = (),
-        lists_on_host: bool = False,
+        in_loop: bool = False,
         nested: bool = False,
         bounded: bool = True,
     ) -> None:
         """bounded: whether a compiled stage may hold sizes that depend on data."""
         self.inputs, self.results, self.store, self._nodes = inputs, results, store, nodes
-        segments = partition(nodes, results, demoted, lists_on_host, bounded)
+        segments = partition(nodes, results, demoted, in_loop, bounded)
         self.stages = [
-            HostStage(segment, store, lists_on_host)
+            HostStage(segment, store, in_loop)
             if segment.on_host
-            else CompiledStage(segment, store, lists_on_host, nested or len(segments) > 1, bounded)
+            else CompiledStage(segment, store, in_loop, nested or len(segments) > 1, bounded)
             for segment in segments
         ]
         writers = (stage for stage in reversed(self.stages) if _writes(stage.segment.nodes))
@@ -191,22 +228,36 @@ class Plan:
             for stage in self.stages
         )
 
+    def compiled_stages(self) -> Iterator[CompiledStage]:
+        """Those that now run, apart from any within its branches and loops."""
+        for stage in self.stages:
+            if isinstance(stage, CompiledStage):
+                yield from stage.fallback.compiled_stages() if stage.fallback else [stage]
+
     @classmethod
-    def of(cls, program: Program, store: Store, lists_on_host: bool = False, nested: bool = False) -> "Plan":
+    def of(cls, program: Program, store: Store, in_loop: bool = False, nested: bool = False) -> "Plan":
         args = [(arg, 0) for arg in program.args]
-        return cls(program.nodes, args, program.results, store, (), lists_on_host, nested)
+        return cls(program.nodes, args, program.results, store, (), in_loop, nested)
+
+    @functools.cached_property
+    def _wiring(self) -> tuple[list[tuple[HostStage | CompiledStage, Getter]], Getter, int]:
+        """Picks each stage's inputs, and the results, from a list of so many arguments and outputs."""
+        refs = [*self.inputs, *(ref for stage in self.stages for ref in stage.segment.outputs)]
+        places = {ref: at for at, ref in enumerate(refs)}
+        steps = [(stage, getter([places[ref] for ref in stage.segment.inputs])) for stage in self.stages]
+        return steps, getter([places[ref] for ref in self.results]), len(refs)
 
     def run(self, args: Sequence[Any], attempt: Attempt = _ALONE, final: bool = True) -> list[Any]:
         """final: nothing that comes after this plan, in the same run, writes a cell."""
-        values = dict(zip(self.inputs, args))
-        for stage in self.stages:
+        values, (steps, results, count) = list(args), self._wiring
+        for stage, inputs in steps:
             self.store.require_open()
             completes = final and stage is self._last_writer
-            outputs = stage.run([values[ref] for ref in stage.segment.inputs], attempt, completes)
+            values += stage.run(list(inputs(values)), attempt, completes)
             if completes and attempt.undo:
                 attempt.undo.forget()
-            values.update(zip(stage.segment.outputs, outputs))
-        return [values[ref] for ref in self.results]
+        assert len(values) == count
+        return list(results(values))
 
 
 def _writes(nodes: Sequence[Node]) -> bool:

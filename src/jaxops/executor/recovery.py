@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 
 from jaxops.errors import CancelledError, InternalError, OpError, ResourceExhaustedError
+from jaxops.executor.buckets.launch import Paddings
 from jaxops.executor.device_stage import BoundOutgrown, CheckFailed, LoopStopped
 from jaxops.executor.host_stage import interpret
 from jaxops.executor.partition import Segment
@@ -31,6 +32,7 @@ from jaxops.kernels.values import Cell, Resource, Variant, detached
 
 if TYPE_CHECKING:
     from jaxops.executor.plan import CompiledStage, Plan
+    from jaxops.executor.run_ahead import Started
 
 
 class Attempt(NamedTuple):
@@ -38,13 +40,15 @@ class Attempt(NamedTuple):
 
     undo: UndoLog | None = None
     joins: bool = False  # whether several hosts take part (see `across_hosts`)
+    paddings: Paddings | None = None
+    started: "Started | None" = None  # for the current step of a loop (see `run_ahead`)
 
 
 def run_plan(plan: "Plan", inputs: list[Any]) -> list[Any]:
     """A Session's run. After Ctrl-C, or running out of memory, the variables are those of a whole step."""
     if plan.keeps_values:
         inputs = [*map(detached, inputs)]
-    attempt = Attempt(UndoLog(), plan.joins_hosts(inputs))
+    attempt = Attempt(UndoLog(), plan.joins_hosts(inputs), Paddings())
     precision = jax.default_matmul_precision
     ON_FAILURE.set([])  # a run has a context of its own
     try:
@@ -67,7 +71,7 @@ def run_compiled(
     """A compiled stage's outputs, by whichever way gives them. The arguments are `DeviceStage.run`'s."""
     while True:
         try:
-            return stage.device.run(inputs, attempt.undo, final, arrays)
+            return stage.device.run(inputs, attempt.undo, final, arrays, attempt.paddings)
         except LoopStopped:
             stage.store.require_open()
             stage.device.let_loops_run_on()

@@ -9,7 +9,7 @@ The padding may hold anything, even NaN. Each lax primitive has a rule that keep
 elements (`rules/`). This package knows nothing of TensorFlow's ops.
 """
 
-from jaxops.padded.calling import ENCLOSING, Symbols, TrueShapes, call, step
+from jaxops.padded.calling import ENCLOSING, Symbols, Trace, TrueShapes, step
 from jaxops.padded.comparisons import watched
 from jaxops.padded.evaluate import define
 from jaxops.padded.result import PaddedArray
@@ -23,9 +23,9 @@ __all__ = [
     "PaddedArray",
     "Range",
     "Symbols",
+    "Trace",
     "TrueShapes",
     "Work",
-    "call",
     "define",
     "step",
     "watched",

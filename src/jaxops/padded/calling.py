@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxops.padded.evaluate import Evaluator
 from jaxops.padded.site import Array
-from jaxops.padded.sizes import Range, Sizes, is_symbolic, value_of
+from jaxops.padded.sizes import Range, Sizes, as_tuple, is_symbolic, value_of
 
 
 class Symbols(NamedTuple):
@@ -39,10 +39,7 @@ class TrueShapes:
 
     def __init__(self, shapes: Sequence[Sequence[Any]]) -> None:
         # None for an array whose shape is fixed.
-        self.expressions = [
-            f"({''.join(f'{dim},' for dim in shape)})" if any(map(is_symbolic, shape)) else None
-            for shape in shapes
-        ]
+        self.expressions = [as_tuple(shape) if any(map(is_symbolic, shape)) else None for shape in shapes]
 
     def trimmed(self, index: int, array: Any, sizes: Mapping[str, int]) -> Any:
         """One array without its padding. If it had any, it is a NumPy view, since slicing would compile."""
@@ -51,47 +48,48 @@ class TrueShapes:
         return np.asarray(array)[tuple(map(slice, value_of(expression, sizes)))]
 
 
-def call(
-    function: Callable[..., Any],
-    arrays: Sequence[Array],
-    shapes: Sequence[str | None],
-    ranges: Mapping[str, Range],
-    sizes: Sequence[Array] | Array,
-    inspect: Callable[[Any], None] = lambda _: None,
-) -> tuple[Any, TrueShapes]:
-    """`function(*arrays)` with its arrays padded, and their true shapes. Call it under `jax.jit`.
+class Trace:
+    """`function(*arrays)`, traced with symbolic sizes. Any differentiation belongs inside the function.
 
-    Any differentiation belongs inside the function.
-
-    arrays: each is padded to the largest shape that the ranges allow.
+    arrays: they give the dtypes, and the shapes that are fixed.
     shapes: the true shape of each, such as "b, n + 1, 64", or None if it has no padding.
-    ranges, sizes: what each symbol may be, which is at least 1, and what each is now.
-    inspect: is shown the trace with symbolic sizes.
+    ranges: what each symbol may be, which is at least 1.
     """
-    limits = [
-        f"{name} {test}" for name, (low, high) in ranges.items() for test in (f">= {low}", f"<= {high}")
-    ]
-    scope = jax.export.SymbolicScope(limits)
-    varying = [at for at, shape in enumerate(shapes) if shape is not None]
 
-    def of_varying(*given: Array) -> Any:
-        replaced = dict(zip(varying, given))
-        return function(*(replaced.get(at, array) for at, array in enumerate(arrays)))
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: Sequence[Array],
+        shapes: Sequence[str | None],
+        ranges: Mapping[str, Range],
+    ) -> None:
+        limits = [
+            f"{name} {test}" for name, (low, high) in ranges.items() for test in (f">= {low}", f"<= {high}")
+        ]
+        scope = jax.export.SymbolicScope(limits)
+        like = [
+            array
+            if shape is None
+            else jax.ShapeDtypeStruct(
+                jax.export.symbolic_shape(shape, scope=scope), jax.dtypes.canonicalize_dtype(array.dtype)
+            )
+            for array, shape in zip(arrays, shapes)
+        ]
+        with Symbols(scope, ranges).active():
+            self.jaxpr, result = jax.make_jaxpr(function, return_shape=True)(*like)
+        leaves, self._structure = jax.tree.flatten(result)
+        self._shapes = TrueShapes([leaf.shape for leaf in leaves])
 
-    like = [
-        jax.ShapeDtypeStruct(
-            jax.export.symbolic_shape(shapes[at], scope=scope),
-            jax.dtypes.canonicalize_dtype(arrays[at].dtype),
-        )
-        for at in varying
-    ]
-    with Symbols(scope, ranges).active():
-        jaxpr, result = jax.make_jaxpr(of_varying, return_shape=True)(*like)
-    inspect(jaxpr)
-    evaluate = Evaluator(Sizes(ranges, {name: sizes[at] for at, name in enumerate(ranges)}))
-    outputs = evaluate(jaxpr, [arrays[at] for at in varying])
-    leaves, structure = jax.tree.flatten(result)
-    return jax.tree.unflatten(structure, outputs), TrueShapes([leaf.shape for leaf in leaves])
+    def __call__(
+        self, arrays: Sequence[Array], ranges: Mapping[str, Range], sizes: Sequence[Array] | Array
+    ) -> tuple[Any, TrueShapes]:
+        """The result with its arrays padded, and their true shapes. Call it under `jax.jit`.
+
+        arrays: each is padded to the largest shape that the ranges allow.
+        ranges, sizes: what each symbol may be, within what it was traced for, and what each is now.
+        """
+        evaluate = Evaluator(Sizes(ranges, {name: sizes[at] for at, name in enumerate(ranges)}))
+        return jax.tree.unflatten(self._structure, evaluate(self.jaxpr, arrays)), self._shapes
 
 
 def step(

@@ -3,8 +3,9 @@
 import dataclasses
 import functools
 import math
+import operator
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +25,9 @@ class Range(NamedTuple):
     high: int
 
 
+_FUNCTIONS = {"__builtins__": {}, "floordiv": operator.floordiv, "mod": operator.mod}
+
+
 def is_symbolic(dim: Dim) -> bool:
     return jax.export.is_symbolic_dim(dim)
 
@@ -34,9 +38,13 @@ def compiled(expression: str) -> types.CodeType:
     return compile(expression.replace("^", "**"), "<size>", "eval")
 
 
+def as_tuple(sizes: Iterable[Any]) -> str:
+    """One expression for several, which is quicker to work out than each alone."""
+    return f"({''.join(f'{size},' for size in sizes)})"
+
+
 def value_of(expression: str, symbols: Mapping[str, Any], maximum: Any = max, minimum: Any = min) -> Any:
-    functions = {"floordiv": lambda a, b: a // b, "mod": lambda a, b: a % b, "max": maximum, "min": minimum}
-    return eval(compiled(expression), {"__builtins__": {}, **functions, **symbols})
+    return eval(compiled(expression), {**_FUNCTIONS, "max": maximum, "min": minimum}, symbols)
 
 
 @dataclasses.dataclass(frozen=True)

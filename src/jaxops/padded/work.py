@@ -5,9 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from jax.extend import core
 
-from jaxops.padded.sizes import Dim, is_symbolic, value_of
+from jaxops.padded.sizes import Dim, as_tuple, is_symbolic, value_of
 
 _PRODUCTS = 16  # multiplications, in the time that it takes to write one element
 _FREE = frozenset(["broadcast_in_dim", "convert_element_type", "iota", "reshape", "squeeze", "slice"])
@@ -19,13 +20,14 @@ class Work:
     def __init__(self, jaxpr: Any) -> None:
         self._terms = collections.defaultdict[tuple[str, ...], float](float)
         self._add_all(jaxpr.jaxpr, [])
-        self._sizes = sorted({size for term in self._terms for size in term})
+        sizes = sorted({size for term in self._terms for size in term})
+        self._sizes = as_tuple(sizes)
+        self._factors = np.array(list(self._terms.values()))
+        self._powers = np.array([[*map(term.count, sizes)] for term in self._terms], float)
 
     def __call__(self, symbols: Mapping[str, int]) -> float:
-        sizes = {size: max(value_of(size, symbols), 0) for size in self._sizes}
-        return 1.0 + sum(
-            factor * math.prod(map(sizes.__getitem__, term)) for term, factor in self._terms.items()
-        )
+        sizes = np.maximum(value_of(self._sizes, symbols), 0)
+        return 1.0 + float(self._factors @ (sizes**self._powers).prod(-1)) if self._terms else 1.0
 
     def _add(self, sizes: Sequence[Dim], factor: float = 1) -> None:
         term = tuple(sorted(str(size) for size in sizes if is_symbolic(size)))

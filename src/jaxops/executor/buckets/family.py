@@ -4,57 +4,22 @@ import collections
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxops import padded
 from jaxops.caches import BoundedCache
+from jaxops.executor.buckets.bucket_program import BucketProgram
 from jaxops.executor.buckets.policy import Policy
-from jaxops.executor.buckets.shapes import Bucket, Dims, by_array
-from jaxops.executor.executables import Executable
-from jaxops.kernels.checks import conditions_on_sizes
-from jaxops.padded.sizes import value_of
-
-Function = Callable[[Any, Any, list[Any], Any], Any]
+from jaxops.executor.buckets.shapes import Bucket, Dims
 
 RECENT = 256  # requests, by which further buckets are chosen
+_ALL_SAMPLED, _SAMPLED = 32, 11  # the first calls, and then one in so many
 _BUCKETS, _CHOICES = 32, 1024  # how many of each are kept
-
-
-class BucketProgram:
-    """A bucket's program."""
-
-    def __init__(self, bucket: Bucket, ranks: Sequence[int], function: Function) -> None:
-        self.bucket, self.cost = bucket, 0.0
-        self.shapes = list(by_array(bucket.bounds, ranks))
-        self.seconds, self.calls = 0.0, 0
-        self.work: padded.Work | None = None  # once it has been traced
-        self._conditions: list[str] = []  # what the kernels demand, as sizes that must be 0 or more
-        specs = bucket.specs(ranks)
-
-        def on_padded(static: Any, donated: Any, arrays: list[Any], rest: tuple[Any, Any]) -> Any:
-            with conditions_on_sizes(enforced=True) as conditions:
-                result = padded.call(
-                    lambda *given: function(static, donated, list(given), rest[0]),
-                    *(arrays, specs, bucket.symbols, rest[1]),
-                    inspect=lambda jaxpr: setattr(self, "work", padded.Work(jaxpr)),
-                )
-            self._conditions = list(dict.fromkeys(map(str, conditions)))
-            return result
-
-        self.executable = Executable(on_padded, static=[0], donated=[1])
-
-    def sizes_for(self, dims: Dims) -> list[int] | None:
-        """The value of each symbol, if the program gives this request the results of its exact shapes."""
-        if (sizes := self.bucket.sizes_for(dims)) is None:
-            return None
-        symbols = dict(zip(self.bucket.symbols, sizes))
-        return sizes if all(value_of(each, symbols) >= 0 for each in self._conditions) else None
 
 
 class Choice(NamedTuple):
     program: BucketProgram
     sizes: list[int] | None  # None if the program is still to be compiled
-    waste: float  # the share of its time that goes on padding
 
 
 @dataclass(slots=True)
@@ -66,10 +31,14 @@ class Tally:
     lost: float = 0.0  # those of them that went on padding
     patience: float = 1.0  # how many compilations those must be worth before another is considered
 
-    def add(self, seconds: float, waste: float) -> None:
+    def add(self, seconds: float, waste: Callable[[], float]) -> None:
+        """waste: the share of the time that went on padding. It takes some working out, so it is sampled."""
         self.requests += 1
         self.spent += seconds
-        self.lost += seconds * waste
+        if self.requests <= _ALL_SAMPLED:
+            self.lost += seconds * waste()
+        elif self.requests % _SAMPLED == 0:
+            self.lost += seconds * waste() * _SAMPLED
 
 
 class Family:
@@ -95,10 +64,15 @@ class Family:
         if (found := self.choices.get(dims)) is None:
             for program in sorted(self.programs(), key=operator.attrgetter("cost")):
                 if (sizes := program.sizes_for(dims)) is not None:
-                    found = Choice(program, sizes, 1 - self.policy.work(dims) / program.cost)
+                    found = Choice(program, sizes)
                     self.choices.put(dims, found)
                     break
         return found
+
+    def around(self, bucket: Bucket) -> BucketProgram | None:
+        """The smallest program whose bucket holds all of this one."""
+        holding = [program for program in self.programs() if program.bucket.holds(bucket)]
+        return min(holding, key=operator.attrgetter("cost"), default=None)
 
     def add(self, program: BucketProgram) -> None:
         self.policy.learn(program.bucket, program.work)

@@ -22,6 +22,26 @@ if TYPE_CHECKING:
 _TIMED_EVERY = 64  # calls
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**16  # bytes
 _SHAPE = operator.attrgetter("shape")
+_KEPT, _WORTH_KEEPING = 4, 2**14  # padded arrays, and the elements of each
+
+
+class Paddings:
+    """The large arrays that were padded last, for calls between which no array is changed in place.
+
+    The steps of a loop, or the stages of a detector, may all read one photo.
+    """
+
+    def __init__(self) -> None:
+        self._kept: dict[tuple[int, Dims], tuple[Any, Any]] = {}  # with the array, so that its id is its own
+
+    def padded_to(self, array: Any, shape: Dims) -> Any:
+        if array.size < _WORTH_KEEPING or array.shape == shape:
+            return _padded_to(array, shape)
+        if (found := self._kept.get((id(array), shape))) is None:
+            if len(self._kept) >= _KEPT:
+                self._kept.clear()
+            found = self._kept[id(array), shape] = array, _padded_to(array, shape)
+        return found[1]
 
 
 class Launch:
@@ -44,6 +64,15 @@ class Launch:
             compiled,
         )
         self._arrays = [*map(programs.placement.batch, arrays)] if programs.placement else list(arrays)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether the call will wait for its program, to see how long that takes."""
+        return False
+
+    @property
+    def result_bytes(self) -> int:
+        return self._executable.result_bytes
 
     def on_devices(self) -> "Launch":
         """Start the arrays' transfer now, so that it overlaps the work that is still queued."""
@@ -81,12 +110,17 @@ class PaddedLaunch(Launch):
         arrays: Sequence[Any],
         family: Family,
         key: Hashable,
+        paddings: Paddings | None,
     ) -> None:
-        wide = [*map(_padded_to, arrays, choice.program.shapes)]
+        wide = [*map(paddings.padded_to if paddings else _padded_to, arrays, choice.program.shapes)]
         super().__init__(programs, choice.program.executable, static, wide)
         self._choice, self._family, self._key = choice, family, key
         self._sizes: Any = np.array(choice.sizes or [], np.int32)
         self._dims = sum(map(_SHAPE, arrays), ())
+
+    @property
+    def is_timed(self) -> bool:
+        return self._choice.program.calls % _TIMED_EVERY in (1, 2)  # the first call is slow for other reasons
 
     def on_devices(self) -> Launch:
         if placement := self._programs.placement:
@@ -109,15 +143,15 @@ class PaddedLaunch(Launch):
             family.withdraw(program.bucket, "there is too little memory for the padding")
             raise NotCompiled from None
         self._places = jax.tree_util.tree_leaves(result)
-        program.calls += 1
-        if program.calls % _TIMED_EVERY in (2, 3):  # the first call is slow for other reasons
+        if self.is_timed:
             jax.block_until_ready(self._places)
             seconds = time.perf_counter() - started
-            program.seconds = seconds if program.calls % _TIMED_EVERY == 2 else min(seconds, program.seconds)
+            program.seconds = seconds if program.calls % _TIMED_EVERY == 1 else min(seconds, program.seconds)
+        program.calls += 1
         family.buckets.get(program.bucket)  # so that it counts as used
         family.recent.append(self._dims)
         args = self._static, donated, self._arrays, fixed
-        self._programs.tightener.note(family, self._key, program.seconds, self._choice.waste, args)
+        self._programs.tightener.note(family, self._key, program, self._dims, args)
         return result
 
     @contextlib.contextmanager
@@ -131,7 +165,7 @@ class PaddedLaunch(Launch):
 
     def trimmed(self, result: Any) -> Any:
         places = {id(leaf): at for at, leaf in enumerate(self._places)}
-        sizes = dict(zip(self._choice.program.bucket.symbols, self._choice.sizes or []))
+        sizes = dict(zip(self._choice.program.names, self._choice.sizes or []))
         leaves, structure = jax.tree_util.tree_flatten(result)
         return jax.tree_util.tree_unflatten(
             structure, [self._true.trimmed(places[id(x)], x, sizes) if id(x) in places else x for x in leaves]

@@ -21,6 +21,7 @@ MASKING = 1.1  # a padded program's time at its bound, over that of the exact on
 _LEAST_BOUND = 8
 _REMEMBERED = 1024  # requests whose work is kept
 _LARGE = 2**22  # elements, past which a bound is rounded up by less, to spare memory
+_NEGLIGIBLE = 0.06  # of the work
 _LEAST_SAVING = 0.03  # of the recent requests' time, for which a program is compiled
 
 
@@ -116,6 +117,36 @@ class Policy:
         lows = [int(seen[seen[:, at] > 1, at].min()) for at in founders(bucket.axes)]
         return bucket._replace(ranges=tuple(Range(low, high) for low, (_, high) in zip(lows, bucket.ranges)))
 
+    def _tight(self, dims: Dims, seen: np.ndarray, usual_work: float) -> Bucket:
+        """Just large enough in the sizes that take time, and generous in the others.
+
+        The time for some crops of a photo follows their number, and not the size of the photo.
+        """
+        bucket = self._bucket(dims, seen, [rounded_up(max(n, 1), 8) for n in dims])
+        most = (work := self.work(bucket.bounds)) + _NEGLIGIBLE * max(work, usual_work)
+        for symbol, at in enumerate(founders(bucket.axes)):
+            if (wider := self._widened(bucket, symbol, min(seen[:, at].max(), 4 * dims[at]))) != bucket:
+                bucket = wider if self.work(wider.bounds) <= most else bucket
+        return bucket
+
+    def _widened(self, bucket: Bucket, symbol: int, size: int) -> Bucket:
+        ranges = list(bucket.ranges)
+        high = next_multiple(rounded_up(int(size), 1), self._ways)
+        ranges[symbol] = ranges[symbol]._replace(high=max(high, ranges[symbol].high))
+        return bucket._replace(ranges=tuple(ranges))
+
+    def spare(self, largest: Bucket, recent: Sequence[Dims]) -> Bucket:
+        """The bucket, made wider where the sizes seen suggest that a rare request will outgrow it.
+
+        The next record is taken to exceed the last by as much as that one leads the third.
+        """
+        ordered = np.sort(np.array(list(dict.fromkeys(recent)), int), 0)
+        expected = 2 * ordered[-1] - ordered[-min(3, len(ordered))]
+        for symbol, at in enumerate(founders(largest.axes)):
+            if expected[at] > largest.bounds[at] and self.volume(largest.bounds) < _LARGE:
+                largest = self._widened(largest, symbol, expected[at])
+        return largest
+
     def best_additions(
         self,
         recent: Sequence[Dims],
@@ -128,11 +159,12 @@ class Policy:
         allowed: gives a bucket in the form in which it can be compiled, if there is one.
         """
         seen, now = np.array(recent, int), np.array([*map(cost_now, recent)])
+        usual_work = float(np.mean([*map(self.work, recent)]))
         costs: dict[Bucket | Dims, np.ndarray] = {}  # of each request, with that program
         for dims, count in collections.Counter(recent).items():
             if count > 1 and not self.uneven(dims):
                 costs[dims] = np.where((seen == dims).all(1), self.work(dims), np.inf)
-            tight = self._bucket(dims, seen, [rounded_up(max(n, 1), 4) for n in dims])
+            tight = self._tight(dims, seen, usual_work)
             if tight.ranges and tight not in costs and (bucket := allowed(tight)):
                 is_fixed, bounds = np.array([axis.symbol is None for axis in bucket.axes]), bucket.bounds
                 holds = np.where(is_fixed, seen == bounds, (seen > 1) & (seen <= bounds)).all(1)

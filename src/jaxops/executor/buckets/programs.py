@@ -23,10 +23,11 @@ import numpy as np
 
 from jaxops import padded
 from jaxops.caches import BoundedCache
-from jaxops.executor.buckets.family import BucketProgram, Choice, Family, Function, kind
-from jaxops.executor.buckets.launch import Launch, PaddedLaunch
+from jaxops.executor.buckets.bucket_program import BucketProgram, Function
+from jaxops.executor.buckets.family import Choice, Family, kind
+from jaxops.executor.buckets.launch import Launch, PaddedLaunch, Paddings
 from jaxops.executor.buckets.shapes import Bucket, Dims, by_array
-from jaxops.executor.buckets.tightening import Tightener
+from jaxops.executor.buckets.tightening import FOR_FEEDS, Pace, Tightener
 from jaxops.executor.executables import Executable, Executables
 from jaxops.executor.sharding import Placement
 
@@ -47,6 +48,7 @@ class Programs:
         enabled: bool = True,
         placement: Placement | None = None,
         refused: Callable[[str], None] = lambda _: None,
+        pace: Pace = FOR_FEEDS,
     ) -> None:
         self._function, self.placement, self._refused = function, placement, refused
         # The processes of a slice must run the same programs, but each sees only its own requests and clock.
@@ -56,9 +58,11 @@ class Programs:
         self.compilations = self.exact_compilations = 0
         self.why_not: str | None = None
         self.compile_seconds = 0.0  # that the last compilation took
-        self.tightener = Tightener(self)
+        self.tightener = Tightener(self, pace)
 
-    def launch(self, static: Hashable, arrays: Sequence[Any], key: Hashable = None) -> Launch:
+    def launch(
+        self, static: Hashable, arrays: Sequence[Any], key: Hashable = None, paddings: Paddings | None = None
+    ) -> Launch:
         """key: stands for `static` and the dtypes, if the caller has something cheaper."""
         key = (static, *map(_DTYPE, arrays)) if key is None else key
         shapes = tuple(map(_SHAPE, arrays))
@@ -70,7 +74,7 @@ class Programs:
         family, dims = self._family(key, shapes), sum(shapes, ())
         choice = family.choice(dims) or self._new_choice(family, dims)
         if isinstance(choice, Choice):
-            return PaddedLaunch(self, choice, static, arrays, family, key)
+            return PaddedLaunch(self, choice, static, arrays, family, key, paddings)
 
         def compiled() -> None:  # so the request was a sound one
             family.recent.append(dims)
@@ -95,7 +99,7 @@ class Programs:
         if not bucket.ranges or family.refusal(bucket):
             return family.refusal(bucket)
         program = family.building.get_or_make(bucket, lambda: self.padded(family, bucket))
-        return Choice(program, None, 0)
+        return Choice(program, None)
 
     def _give_up(self, reason: str) -> None:
         self.why_not, was = reason, self.why_not
@@ -103,7 +107,7 @@ class Programs:
             self._refused(reason)
 
     def padded(self, family: Family, bucket: Bucket) -> BucketProgram:
-        return BucketProgram(bucket, family.ranks, self._function)
+        return BucketProgram(bucket, family.ranks, self._function, family.around(bucket))
 
     @contextlib.contextmanager
     def counted(self) -> Iterator[None]:

@@ -33,6 +33,12 @@ class Bucket(NamedTuple):
         found = [sizes[symbol] for symbol in range(len(self.ranges))]
         return found if all(low <= n <= high for n, (low, high) in zip(found, self.ranges)) else None
 
+    def holds(self, other: "Bucket") -> bool:
+        return self.axes == other.axes and all(
+            mine.low <= theirs.low and theirs.high <= mine.high
+            for mine, theirs in zip(self.ranges, other.ranges)
+        )
+
     @property
     def bounds(self) -> Dims:
         return tuple(

@@ -7,12 +7,14 @@ when it would already have saved the time that this takes.
 
 import contextlib
 import functools
+import operator
 import threading
 from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
+from jaxops.executor.buckets.bucket_program import BucketProgram
 from jaxops.executor.buckets.family import RECENT, Family, Tally, kind
 from jaxops.executor.buckets.policy import Addition
 from jaxops.executor.buckets.shapes import Bucket, Dims, by_array
@@ -23,26 +25,38 @@ if TYPE_CHECKING:
 
 Args = tuple[Any, ...]  # the function's
 
-_EARLY = 7  # programs of one function, up to which the first tighter ones are compiled on trust
-_TOGETHER = 4  # how many those are at most
-_FEW = 16  # requests to go by
-_HORIZON = 3000  # requests, within which each of those must promise to pay for itself
+
+class Pace(NamedTuple):
+    """When the first tighter programs of a function are compiled, on trust, and how many."""
+
+    calls: int  # to go by
+    together: int  # at most
+    programs: int  # that the function may then have in all
+    horizon: int  # calls, within which each must promise to pay for itself
+    has_spare: bool  # whether one may be wider than any so far
+
+
+FOR_FEEDS = Pace(16, 4, 7, 3000, False)
+# What an earlier stage finds, such as a number of boxes, has no limit that a caller keeps to.
+AFTER_A_STAGE = Pace(16, 4, 7, 10_000, True)
+IN_A_LOOP = Pace(96, 8, 12, 60_000, False)  # one request brings many sizes
+
 _LAUNCH = 3e-4  # seconds that any call takes, whatever its size
 
 
 class Tightener:
-    def __init__(self, programs: "Programs") -> None:
-        self._programs = programs
+    def __init__(self, programs: "Programs", pace: Pace) -> None:
+        self._programs, self._pace = programs, pace
         self._busy = threading.Lock()
 
-    def note(self, family: Family, key: Hashable, seconds: float, waste: float, args: Args) -> None:
-        """Count a padded call, of which the share `waste` went on padding. It may start a compilation."""
+    def note(self, family: Family, key: Hashable, program: BucketProgram, dims: Dims, args: Args) -> None:
+        """Count a padded call. It may start a compilation."""
         tally, price = family.tally, self._programs.compile_seconds
-        tally.add(max(seconds - _LAUNCH, 0), waste)
-        if tally.requests < _FEW:
+        tally.add(max(program.seconds - _LAUNCH, 0), lambda: 1 - family.policy.work(dims) / program.cost)
+        if tally.requests < self._pace.calls:
             return
-        room = 0 if family.is_tightened else min(_EARLY - self._programs.compilations, _TOGETHER)
-        due = 1 / _foresight(tally) if room > 0 else tally.patience
+        room = 0 if family.is_tightened else min(self._room(), self._pace.together)
+        due = 1 / self._foresight(tally) if room > 0 else tally.patience
         if tally.lost < price * due or not self._busy.acquire(blocking=False):
             return
         try:
@@ -51,6 +65,13 @@ class Tightener:
         except BaseException:
             self._busy.release()
             raise
+
+    def _room(self) -> int:
+        return self._pace.programs - self._programs.compilations
+
+    def _foresight(self, tally: Tally) -> float:
+        """By how much the first calls' time is multiplied, for those that are yet to come."""
+        return max(self._pace.horizon / max(tally.requests, self._pace.calls), 1)
 
     def settle(self) -> None:
         """Wait for the programs that are being compiled, if any."""
@@ -62,8 +83,10 @@ class Tightener:
         try:
             tally, price = family.tally, self._programs.compile_seconds
             additions = self._best_additions(family, key, max(room, 1))
-            spent = tally.spent * (_foresight(tally) if room > 0 else 1)
+            spent = tally.spent * (self._foresight(tally) if room > 0 else 1)
             paying = [each.shapes for each in additions if each.saving * spent >= price]
+            if room > 0 and self._pace.has_spare and 0 < len(paying) < self._room():
+                paying += self._spare(family)
             compile = functools.partial(self._compile, family, key, args)
             with contextlib.suppress(RuntimeError):  # no thread can start while the process ends
                 for thread in [_started(functools.partial(compile, shapes)) for shapes in paying]:
@@ -75,6 +98,12 @@ class Tightener:
             family.is_tightened = True
         finally:
             self._busy.release()
+
+    def _spare(self, family: Family) -> list[Bucket]:
+        """A bucket for a rare large request, which would otherwise wait for one, if that is likely."""
+        known = [program.bucket for program in sorted(family.programs(), key=operator.attrgetter("cost"))]
+        spare = family.policy.spare(known[-1], list(family.recent)) if known else None
+        return [spare] if spare and spare not in known and not family.refusal(spare) else []
 
     def _best_additions(self, family: Family, key: Hashable, most: int) -> list[Addition]:
         recent, known = list(family.recent), {program.bucket for program in family.programs()}
@@ -98,11 +127,6 @@ class Tightener:
                 programs.compile_exact(key, tuple(by_array(shapes, family.ranks)), args)
         elif programs.compile_padded(family, program := programs.padded(family, shapes), args):
             family.add(program)
-
-
-def _foresight(tally: Tally) -> float:
-    """By how much the first requests' time is multiplied, for those that are yet to come."""
-    return max(_HORIZON / max(tally.requests, _FEW), 1)
 
 
 def _started(work: Callable[[], None]) -> threading.Thread:
