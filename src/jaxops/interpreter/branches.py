@@ -12,7 +12,7 @@ from jaxops.ir import Node, Program
 from jaxops.kernels.bounded import common_form, is_tensor
 from jaxops.kernels.context import Context
 from jaxops.kernels.control.predicates import selected
-from jaxops.kernels.values import Value, Variant, as_data, dereferenced, is_traced, widened
+from jaxops.kernels.values import Array, Value, Variant, as_data, dereferenced, is_traced, widened
 from jaxops.schema import dtypes
 
 
@@ -33,6 +33,12 @@ def run_branch(node: Node, inputs: list[Value], context: Context, run: Run) -> l
     if not is_traced(index):
         return results(node.bodies[int(index)])
     branches = [tracing.trace(context, functools.partial(results, body)) for body in node.bodies]
+    return switch(index, branches, context)
+
+
+def switch(index: Array, branches: Sequence[Region], context: Context) -> list[Value]:
+    """The results of the branch with this number. Its writes are made."""
+    count = len(branches[0].result)
     cells = list(dict.fromkeys(cell for branch in branches for cell in branch.writes))
 
     def outcome(branch: Region) -> list[Value]:
@@ -60,6 +66,6 @@ def run_branch(node: Node, inputs: list[Value], context: Context, run: Run) -> l
         return lambda: tracing.arrays_for(template, conformed(branch))
 
     values = tracing.filled(template, jax.lax.switch(index, [arm(branch) for branch in branches]))
-    for cell, content in zip(cells, values[len(node.dtypes) :]):
+    for cell, content in zip(cells, values[count:]):
         cell.value = content
-    return values[: len(node.dtypes)]
+    return values[:count]

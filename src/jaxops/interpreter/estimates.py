@@ -160,7 +160,7 @@ class Estimator:
                 for one in each
             ]
             return object_array(sizes, value.shape)  # type: ignore[arg-type]
-        if isinstance(value, Sizes):
+        if isinstance(value, Sizes) and value.is_whole:
             sizes = [
                 Estimate(-_highest(-n), _highest(n), {str(n): 1}, n)
                 if is_symbolic(n)

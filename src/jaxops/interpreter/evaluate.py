@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxops.interpreter import tape
+from jaxops.interpreter import small_sizes, tape
 from jaxops.interpreter.branches import run_branch
 from jaxops.interpreter.dataflow import run_dataflow
 from jaxops.interpreter.estimates import Estimate, Estimator
@@ -101,7 +101,7 @@ def apply_node(node: Node, inputs: list[Value], context: Context, run: Run) -> l
             return inputs
         if context.tracing and inputs:
             with jax.named_scope(node.name):  # for profiles, and for the compiler's messages
-                return node.call(context, inputs, node.fold and node.constant)
+                return small_sizes.applied(node.call, inputs, context, node.fold and node.constant)
         if node.writes and not node.bodies:  # a dataset's function locks for itself, on whichever thread
             with context.store.lock:
                 return node.call(context, inputs, True)

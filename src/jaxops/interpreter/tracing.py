@@ -34,7 +34,7 @@ def is_numeric(leaf: object) -> bool:
     return (
         is_slot(leaf)
         or isinstance(leaf, jax.Array | Sizes)
-        or (isinstance(leaf, np.ndarray) and leaf.dtype.kind != "O")
+        or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind != "O")
     )
 
 

@@ -163,9 +163,8 @@ class Call:
         """Whether this kernel would need the value of an input that is run-time data."""
         needed = [x for x, given in zip(inputs, self.inputs) if self.host or given.role is Role.STATIC]
         needed = [x.content if type(x) is Cell else x for x in needed]
-        return context.bounded and any(
-            is_traced(x) or is_padded(x) or (self.host and type(x) in (Sizes, Bounded)) for x in needed
-        )
+        sizes = (Sizes, Bounded) if self.host else (Bounded,) if self.kernel.light else ()
+        return context.bounded and any(is_traced(x) or is_padded(x) or type(x) in sizes for x in needed)
 
     def on_numbers(self, context: Context, inputs: list[Any]) -> list[Any]:
         """For an op that only moves elements: where it puts these, which are the numbers of others."""

@@ -14,6 +14,7 @@ from jaxops.kernels import run_time_sizes
 from jaxops.kernels.bounded import Bounded, is_padded, largest_shape, varying_axes
 from jaxops.kernels.checks import check, require
 from jaxops.kernels.context import Context, NeedsHost
+from jaxops.kernels.failures import first_cause
 from jaxops.kernels.matching import resized
 from jaxops.kernels.registry import Role
 from jaxops.kernels.symbols import Sizes, equal, has_symbols, is_symbolic, tensor_of
@@ -67,9 +68,10 @@ def _prove_bounds(inputs: Sequence[Any], context: Context) -> None:
 
 def _is_about_shapes(error: BaseException) -> bool:
     """Whether the kernel refused its inputs' shapes, and did not merely fail to decide something."""
-    while error.__cause__:
-        error = error.__cause__
-    return type(error) is InvalidArgumentError or (type(error) is TypeError and "shapes" in str(error))
+    error = first_cause(error)
+    return type(error) is InvalidArgumentError or (
+        type(error) in (TypeError, ValueError) and "shapes" in str(error)
+    )
 
 
 def _with_one_symbol(call: "Call", context: Context, values: list[Any], leading: bool) -> list[Any]:

@@ -42,6 +42,12 @@ def located(error: Exception, node: str | None, op_type: str, inputs: Sequence[A
     return found
 
 
+def first_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error
+
+
 def _blamed_on_symbols(error: Exception, inputs: Sequence[Any]) -> NeedsExactSizes | None:
     """With symbolic sizes, a failure says nothing about the input: the exact sizes may well do."""
     if isinstance(error, errors.OpError) and (error.op_type or type(error) not in _ABOUT_INPUTS):

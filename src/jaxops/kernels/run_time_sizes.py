@@ -22,102 +22,22 @@ from jax import lax
 
 from jaxops import limits, padded
 from jaxops.errors import OpError, ResourceExhaustedError
-from jaxops.kernels.bounded import Bounded, Dim, Symbol, most_of, outer_size, renamed, spelt, stored
+from jaxops.kernels.bounded import Bounded, Symbol, most_of, spelt, stored
 from jaxops.kernels.checks import Outgrown, check, without_conditions
 from jaxops.kernels.context import Context, NeedsHost, current
+from jaxops.kernels.size_table import SizeTable
 from jaxops.kernels.symbols import NeedsExactSizes, Sizes, has_symbols, is_symbolic, tensor_of
-from jaxops.kernels.values import Array, Variant, is_traced, next_serial
+from jaxops.kernels.values import Array, Variant, is_traced, next_serial, to_device
 from jaxops.padded.sizes import Sizes as Bounds
-from jaxops.padded.sizes import compiled, range_of, value_of
 
 _USELESS = 2**24  # a bound past this is no better than none
-_LONGEST = 120  # characters of a size's expression, past which it becomes a symbol of its own
 
 
 class NeedsBounds(Exception):
     """A kernel that was called plainly has to be called again, through `apply`."""
 
 
-class _Table:
-    """The symbols of one application, named s0, s1 and so on."""
-
-    def __init__(self, scope: Any) -> None:
-        self.scope, self.outer = scope, padded.ENCLOSING.get()
-        self.symbols: dict[str, Symbol] = {}
-        self.values: dict[str, Any] = {}
-        self.ranges: dict[str, padded.Range] = {}
-        self.defined: dict[str, Array] = {}  # by the kernel, with their values within its trace
-        self._names: dict[Any, str] = {}
-        self._shortened: dict[str, str] = {}
-
-    def add(self, symbol: Symbol, value: Any = None) -> str:
-        key = symbol.outer or (id(value) if value is not None else object(), symbol.most)
-        if key not in self._names:
-            self._names[key] = name = f"s{len(self._names)}"
-            self.symbols[name], self.ranges[name] = symbol, padded.Range(1, symbol.most)
-            if symbol.outer:
-                value = jnp.asarray(outer_size(symbol.outer[0]) - symbol.outer[1], np.int32)
-            if value is not None:
-                self.values[name] = value
-        return self._names[key]
-
-    def parsed(self, dim: Dim) -> Any:
-        return dim if isinstance(dim, int) else _parsed(dim, self.scope)
-
-    def dims_of(self, tensor: Bounded) -> list[Any]:
-        names = [*map(self.add, tensor.symbols, tensor.values)]
-        return [self.parsed(renamed(dim, lambda name: names[int(name[1:])])) for dim in tensor.dims]
-
-    def inner(self, size: Any) -> Any:
-        """A size of the enclosing trace, in this table's symbols."""
-
-        def shifted(name: str) -> str:
-            assert self.outer is not None
-            low, high = self.outer.ranges[name]
-            return f"({self.add(Symbol(high - low + 1, (name, low - 1)))} + {low - 1})"
-
-        most_of(size)  # which refuses one with no bound
-        return self.parsed(renamed(str(size), shifted)) if is_symbolic(size) else size
-
-    def tensor(self, array: Array | None, sizes: Sequence[Any], shape: Sequence[int], dtype: Any) -> Any:
-        """A result as the interpreter holds it: its padded array and true shape, or else its entries."""
-        dims = [self._short(str(size)) if is_symbolic(size) else int(size) for size in sizes]
-        used: dict[str, str] = {}
-        local = tuple(renamed(dim, lambda name: used.setdefault(name, f"s{len(used)}")) for dim in dims)
-        symbols = tuple(self.symbols[name] for name in used)
-        if all(symbol.outer for symbol in symbols):
-            outer = [*map(self._outer, dims)]
-            if array is None:
-                return tensor_of(outer, shape, dtype)
-            extra = [(0, size - bound, 0) for size, bound in zip(outer, array.shape)]
-            return lax.pad(array, jnp.zeros((), dtype), extra) if symbols else array
-        values = tuple(None if self.symbols[name].outer else self.values[name] for name in used)
-        known = tuple(shape if array is None else (dim if isinstance(dim, int) else None for dim in local))
-        return Bounded(array, values, symbols, local, known, np.dtype(dtype))
-
-    def _outer(self, dim: Dim) -> Any:
-        given = {name: outer_size(s.outer[0]) - s.outer[1] for name, s in self.symbols.items() if s.outer}
-        return dim if isinstance(dim, int) else value_of(dim, given, jax.core.max_dim, jax.core.min_dim)
-
-    def _short(self, expression: str) -> Dim:
-        """A size in its simplest form. JAX may not see that it is the same whatever the symbols are."""
-        low, high = range_of(expression, tuple(self.ranges.items()))
-        if low == high or len(expression) <= _LONGEST:
-            return low if low == high else expression
-        if expression not in self._shortened:
-            value = value_of(expression, self.values, jnp.maximum, jnp.minimum) - (low - 1)
-            self._shortened[expression] = spelt(self.add(Symbol(high - low + 1), value), low, high)
-        return self._shortened[expression]
-
-
-@functools.lru_cache(1024)
-def _parsed(expression: str, scope: Any) -> Any:
-    symbols = set(compiled(expression).co_names) - {"floordiv", "mod", "max", "min"}
-    given = {name: jax.export.symbolic_shape(name, scope=scope)[0] for name in symbols}
-    return value_of(expression, given, jax.core.max_dim, jax.core.min_dim)
-
-
-_TABLE = contextvars.ContextVar[_Table | None]("jaxops_table", default=None)
+_TABLE = contextvars.ContextVar[SizeTable | None]("jaxops_table", default=None)
 
 
 def _bound_for(context: Context, at_most: float) -> int:
@@ -196,7 +116,7 @@ def size_of(count: Array, low: float, at_most: float, context: Context) -> Bound
 
 def packed(entries: Sequence[Any], shape: Sequence[int], dtype: Any, context: Context) -> Any:
     """A tensor of sizes, each an int, a size of the current trace, or a tensor of one size."""
-    table = _Table(_scope(context))
+    table = SizeTable(context)
     sizes = [table.dims_of(each)[0] if type(each) is Bounded else table.inner(each) for each in entries]
     return table.tensor(None, sizes, shape, dtype)
 
@@ -207,16 +127,11 @@ def spare_the_cpu(work: int, most: int) -> None:
         raise NeedsHost("the bound on its size is so loose that a trip to the host is faster")
 
 
-def _scope(context: Context) -> Any:
-    context.scope = context.scope or jax.export.SymbolicScope()
-    return context.scope
-
-
 def apply(function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], context: Context) -> list[Any]:
     """A kernel's outputs, where its inputs or outputs may be `Bounded`."""
-    table, values = _Table(_scope(context)), list(inputs)
+    table, values = SizeTable(context), [*map(_without_ratios, inputs)]
     arrays, likes, results = dict[int, Array](), list[Any](), list[Any]()
-    for at, value in enumerate(inputs):
+    for at, value in enumerate(values):
         if type(value) is Bounded and value.array is None:
             values[at] = tensor_of(table.dims_of(value), value.shape, value.dtype)  # type: ignore[arg-type]
         elif type(value) is Sizes:
@@ -235,6 +150,7 @@ def apply(function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], con
             context.rehearsal() as journal,
         ):
             outputs = function([replaced.get(at, value) for at, value in enumerate(values)])
+            outputs = [*map(_without_ratios, outputs)]
             writes = {cell: cell.content for cell in journal if cell.serial < start}
         results[:] = outputs, writes
         leaves = jax.tree.leaves((outputs, list(writes.values())))
@@ -264,6 +180,11 @@ def apply(function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], con
     for cell, content in zip(writes, contents):
         cell.value = content
     return outputs
+
+
+def _without_ratios(value: Any) -> Any:
+    """A `Bounded` holds only whole sizes, so `h / 4` becomes a number that is computed at run time."""
+    return to_device(value) if type(value) is Sizes and not value.is_whole else value
 
 
 def _keeps_sizes(value: Any) -> bool:

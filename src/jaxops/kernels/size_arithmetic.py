@@ -95,7 +95,7 @@ def reduced(rule: SizeRule, value: Any, axes: Any, keep_dims: bool) -> list[Any]
     """The output of a reduction of a vector."""
     if not isinstance(value, Sizes) or not isinstance(axes, np.ndarray) or value.ndim != 1:
         return None
-    if any(isinstance(entry, Ratio) for entry in value.entries):
+    if not value.is_whole:
         return None
     if axes.ravel().tolist() not in ([0], [-1]):
         return None if axes.size else [value]

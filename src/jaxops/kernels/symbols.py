@@ -136,6 +136,10 @@ class Sizes:
         self.dtype = dtype
         self.shape, self.ndim, self.size = entries.shape, entries.ndim, entries.size
 
+    @property
+    def is_whole(self) -> bool:
+        return not any(isinstance(x, Ratio) for x in self.entries.flat)
+
     def __jax_array__(self) -> jax.Array:
         dtype = jax.dtypes.canonicalize_dtype(self.dtype)
         numbers = [

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import jaxprs_in_params
 
 from jaxops.padded.evaluate import Evaluator
-from jaxops.padded.site import Array
+from jaxops.padded.site import Array, NoRule
 from jaxops.padded.sizes import Range, Sizes, as_tuple, is_symbolic, value_of
+
+# What JAX raises where it cannot work with a symbolic size.
+_NEEDS_NUMBERS = (jax.errors.InconclusiveDimensionOperation, NotImplementedError, TypeError)
 
 
 class Symbols(NamedTuple):
@@ -98,6 +103,7 @@ def step(
     """A trace's results on padded arrays, in a form that any transform of JAX can go through.
 
     Its derivative is the padded form of the trace's own, so that custom rules within the trace still hold.
+    Where JAX has none for symbolic sizes, and there is no such rule, it is that of the padded form.
 
     sizes: the values of the symbols, but for those that the trace itself defines.
     """
@@ -120,19 +126,26 @@ def step(
     def derivative(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
         (sizes, given), (_, directions) = primals, tangents
         varied = [at for at, x in enumerate(directions) if type(x) is not SymbolicZero and _is_float(x)]
+        evaluate, directions = Evaluator(Sizes(ranges, sizes), True), [directions[at] for at in varied]
 
-        def exact(given: list[Array], directions: list[Array]) -> Any:
+        def with_slopes(run: Callable[..., list[Array]], given: list[Array], directions: list[Array]) -> Any:
             def of_varied(*chosen: Array) -> list[Array]:
                 replaced = dict(zip(varied, chosen))
-                consts, args = split([replaced.get(at, x) for at, x in enumerate(given)])
-                return jax.core.eval_jaxpr(inner, consts, *args)
+                return run(*split([replaced.get(at, x) for at, x in enumerate(given)]))
 
             results, slopes = jax.jvp(of_varied, [given[at] for at in varied], directions)
-            return results, [slope for slope in slopes if _is_float(slope)]
+            return [*results, *filter(_is_float, slopes)]
 
         like = [jax.ShapeDtypeStruct(avals[at].shape, avals[at].dtype) for at in traced]
-        both = jax.make_jaxpr(exact)(like, [like[at] for at in varied])
-        found = Evaluator(Sizes(ranges, sizes), True)(both, [*given, *(directions[at] for at in varied)])
+        exact = functools.partial(with_slopes, lambda consts, args: jax.core.eval_jaxpr(inner, consts, *args))
+        try:
+            both = jax.make_jaxpr(exact)(like, [like[at] for at in varied])
+        except _NEEDS_NUMBERS as error:
+            if _has_custom_rule(inner):
+                raise NoRule(f"a derivative needs exact sizes: {str(error).splitlines()[0]}") from error
+            found = with_slopes(lambda consts, args: evaluate(jaxpr, args, consts), given, directions)
+        else:
+            found = evaluate(both, [*given, *directions])
         results, slopes = found[: len(inner.outvars)], iter(found[len(inner.outvars) :])
         results = [*map(jnp.asarray, results)]
         return results, [
@@ -140,11 +153,19 @@ def step(
         ]
 
     given = [operands[at] for at in traced]
-    if not any(map(_is_float, given)):
-        return primal(dict(sizes), given)
+    if not any(map(_is_float, given)) or not any(map(_is_float, jaxpr.out_avals)):
+        return primal(dict(sizes), jax.lax.stop_gradient(given))
     differentiable = jax.custom_jvp(primal)
     differentiable.defjvp(derivative, symbolic_zeros=True)
     return differentiable(dict(sizes), given)
+
+
+def _has_custom_rule(jaxpr: Any) -> bool:
+    return any(
+        each.primitive.name.startswith(("custom_jvp", "custom_vjp", "call_hi"))
+        or any(map(_has_custom_rule, jaxprs_in_params(each.params)))
+        for each in jaxpr.eqns
+    )
 
 
 def _is_float(x: Any) -> bool:

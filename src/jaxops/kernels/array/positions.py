@@ -37,7 +37,8 @@ def _bisect(
 
 
 kernel("LowerBound")(functools.partial(_bisect, operator.lt))
-kernel("UpperBound")(functools.partial(_bisect, lambda probe, value: ~(value < probe)))
+upper_bound = functools.partial(_bisect, lambda probe, value: ~(value < probe))
+kernel("UpperBound")(upper_bound)
 
 
 @kernel("UnravelIndex")

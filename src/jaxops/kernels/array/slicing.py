@@ -172,13 +172,8 @@ def _between(least: int, value: Any, most: int) -> Array | Truth:
     )
 
 
-def _from_the_end(index: int) -> bool:
-    """Whether an index is negative. A symbolic one must show which it is."""
-    return not surely_at_most(0, index) and index < 0
-
-
 def _counted(index: int, size: int) -> int:
-    """A bound of a slice, counted from the start. It may lie outside the axis."""
+    """An index or a bound of a slice, counted from the start. It may lie outside the axis."""
     if not is_symbolic(index) and abs(index) >= 2**31 - 1:
         return -1 if index < 0 else size
     if surely_at_most(0, index):
@@ -209,7 +204,7 @@ def _indexed(index: Any, size: int, axis: int) -> Span:
     if is_traced(index):
         return Span(jnp.where(index < 0, index + size, index), 1)
     if is_symbolic(index, size):
-        return Span(index + size if _from_the_end(index) else index, 1)
+        return Span(_counted(index, size), 1)
     return Span(index % (size or 1), 1)
 
 

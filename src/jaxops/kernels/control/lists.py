@@ -6,13 +6,14 @@ import numpy as np
 
 from jaxops.errors import InvalidArgumentError
 from jaxops.kernels import Array, Offset, Static, check, is_known, kernel, namespace, require
-from jaxops.kernels.bounded import Bounded
+from jaxops.kernels.bounded import Bounded, holds_bounded
+from jaxops.kernels.control import uneven_rows
 from jaxops.kernels.control.tensor_list import ItemList, TensorList, merged, shape_of, unboxed_row
 from jaxops.kernels.matching import nonnegative
 from jaxops.kernels.symbols import Sizes, equal, is_symbolic, surely_at_most
 from jaxops.kernels.values import boxed, is_traced
 from jaxops.schema.dtypes import DType
-from jaxops.schema.tensors import PartialShape, object_array
+from jaxops.schema.tensors import PartialShape, compatible, object_array
 
 
 def partial_shape(shape: Array | Sizes) -> PartialShape:
@@ -80,7 +81,7 @@ def from_tensor(tensor: Array, element_shape: Offset | Sizes, *, element_dtype: 
 
 @kernel("TensorListLength", light=True)
 def length(input_handle: TensorList) -> Array:
-    return input_handle.length
+    return input_handle.size()
 
 
 @kernel("TensorListElementShape", light=True)
@@ -125,7 +126,8 @@ def pop_back(
 def gather(
     input_handle: TensorList, indices: Offset, element_shape: Offset | Sizes, *, element_dtype: DType
 ) -> Array:
-    return _typed(input_handle, element_dtype).gather(indices.reshape(-1), partial_shape(element_shape))
+    places = indices if indices.ndim == 1 else indices.reshape(-1)
+    return _typed(input_handle, element_dtype).gather(places, partial_shape(element_shape))
 
 
 @kernel("TensorListStack", light=True)
@@ -146,7 +148,7 @@ def stack(
 
 def require_rows(tensor: Array, indices: Array) -> None:
     require(
-        indices.ndim == 1 and tensor.shape[:1] == indices.shape,
+        indices.ndim == 1 and compatible(tensor.shape[:1], indices.shape),
         f"expected one row per index, got shapes {list(tensor.shape)} and {list(indices.shape)}",
     )
 
@@ -155,7 +157,7 @@ def require_rows(tensor: Array, indices: Array) -> None:
 def scatter_into(
     input_handle: TensorList, tensor: Array, indices: Offset, *, element_dtype: DType
 ) -> TensorList:
-    require_rows(boxed(tensor), indices)
+    require_rows(tensor if isinstance(tensor, Bounded) else boxed(tensor), indices)
     return _typed(input_handle, element_dtype).scatter(indices, tensor)
 
 
@@ -195,12 +197,21 @@ def split(
     return items.with_items(pieces)
 
 
+@kernel("TensorListSplit", light=True, bounded=True)
+def split_at_run_time(
+    tensor: Array, element_shape: Offset | Sizes, lengths: Offset, *, element_dtype: DType
+) -> TensorList:
+    return uneven_rows.split(_empty(element_dtype, element_shape), tensor, lengths)
+
+
 def joined_rows(
     items: TensorList, shape: PartialShape, leading_dims: np.ndarray | tuple[()] = ()
-) -> tuple[Array, np.ndarray]:
+) -> tuple[Any, Any]:
     """The elements joined along their first axis, and the length of each."""
     shape = merged(items.element_shape, shape)
     require(shape != (), "scalars cannot be concatenated; stack them")
+    if items.dtype.is_numeric and (is_traced(items.length) or holds_bounded(items)):
+        return uneven_rows.joined(items.packed())
     count = items.known_length()
     if items.is_packed and items.packed().columns and items.dtype.is_numeric:
         rows = items.gather(np.arange(count), None)

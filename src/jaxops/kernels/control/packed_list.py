@@ -11,14 +11,24 @@ import numpy as np
 from jax import lax
 
 from jaxops import limits
+from jaxops.errors import InvalidArgumentError, OpError
 from jaxops.kernels import Array, Variant, check, is_known
 from jaxops.kernels.binder import SMALL
-from jaxops.kernels.bounded import Bounded, holds_bounded, stored, true_shape, varying_axes
+from jaxops.kernels.bounded import (
+    Bounded,
+    holds_bounded,
+    is_padded,
+    most_of,
+    stored,
+    true_shape,
+    varying_axes,
+)
 from jaxops.kernels.checks import Outgrown
 from jaxops.kernels.context import CURRENT, NeedsBound, NeedsHost
 from jaxops.kernels.control.tensor_list import (
     ItemList,
     TensorList,
+    are_known,
     merged,
     rows_at,
     shape_of,
@@ -28,6 +38,7 @@ from jaxops.kernels.control.tensor_list import (
     zero_of,
 )
 from jaxops.kernels.matching import along
+from jaxops.kernels.run_time_sizes import size_of
 from jaxops.kernels.symbols import (
     Sizes,
     Truth,
@@ -41,9 +52,11 @@ from jaxops.kernels.symbols import (
     tensor_of,
 )
 from jaxops.kernels.values import as_data, blank, is_traced, to_device, widened
+from jaxops.padded import site
 from jaxops.schema.tensors import PartialShape
 
 _RAGGED = "the elements of a list differ in shape"
+_OUTSIDE = "index {} is not in a list of {} elements"
 
 
 @jax.tree_util.register_static
@@ -121,6 +134,12 @@ class PackedList(TensorList):
         return cls._of(like, rows.shape[0], (Same(rows[0, ...]) if uniform else rows,), jax.tree.structure(0))
 
     @classmethod
+    def of_stack(cls, like: TensorList, items: Bounded) -> Self:
+        """From items whose leaves are stacked, as `vmap` gives them."""
+        leaves, structure = jax.tree.flatten(items)
+        return cls._of(like, leaves[0].shape[0], tuple(leaves), structure)
+
+    @classmethod
     def of_copies(cls, like: TensorList, item: Array | Sizes, count: int) -> Self:
         column = Same(item) if _stays_known(item) else _buffer(Same(item), count)
         return cls._of(like, count, (column,), jax.tree.structure(0))
@@ -164,6 +183,13 @@ class PackedList(TensorList):
             return self.used
         return self.count if is_traced(self.count) or _tracing() else int(self.count)
 
+    def size(self) -> Any:
+        context = CURRENT.get()
+        is_bounded = is_traced(self.count) and context and context.bounded and not is_symbolic(self.capacity)
+        if not (context and is_bounded and self.used == self.capacity > 0):  # or a loop is still filling it
+            return self.length
+        return size_of(self.count, 0, self.capacity, context)
+
     def packed(self) -> Self:
         return self
 
@@ -172,13 +198,15 @@ class PackedList(TensorList):
         if self.columns is None:
             return self.with_items([None] * length)
         host = self._with(columns=jax.tree.map(lambda x: x if is_traced(x) else np.asarray(x), self.columns))
-        return self.with_items([host._row(index) for index in range(length)])
+        return self.with_items([host.item_at(index) for index in range(length)])
 
     def _is_concrete(self, *values: Any) -> bool:
         """Whether a write happens now, when copying a buffer would cost more than a tuple."""
         return not _tracing() and not any(map(is_traced, jax.tree.leaves((self, values))))
 
-    def _row(self, index: Any) -> Any:
+    def item_at(self, index: Any) -> Any:
+        """With no check of the index."""
+
         def taken(column: Any) -> Any:
             if isinstance(column, Same):
                 return column.value
@@ -189,9 +217,10 @@ class PackedList(TensorList):
         assert self.columns is not None
         return self.structure.unflatten([taken(column) for column in self.columns])
 
-    def _check(self, indices: Array) -> None:
-        for inside in (indices >= 0, _below(indices, self.length)):
-            check(inside, "index {} is not in a list of {} elements", indices, self.length)
+    def _check(self, indices: Any, past_the_end: type[OpError] = InvalidArgumentError) -> None:
+        low, high = (indices.filled(0), indices.filled(-1)) if is_padded(indices) else (indices, indices)
+        check(low >= 0, _OUTSIDE, low, self.length)
+        check(_below(high, self.length), _OUTSIDE, high, self.length, error=past_the_end)
 
     def get(self, index: Array, shape: PartialShape) -> Any:
         self._check(index)
@@ -200,11 +229,17 @@ class PackedList(TensorList):
         if not self.capacity:
             return self.reserved(1).get(index, shape)
         if is_symbolic(self.capacity):
-            return self.reserved(1)._row(index)
-        return self._row(np.clip(index, 0, self.capacity - 1) if is_known(index) else index)
+            return self.reserved(1).item_at(index)
+        return self.item_at(np.clip(index, 0, self.capacity - 1) if is_known(index) else index)
 
-    def gather(self, indices: Array, shape: PartialShape) -> Array:
+    def gather(self, indices: Any, shape: PartialShape) -> Any:
         self._check(indices)
+        if not is_padded(indices):
+            return self._gathered(indices, shape)
+        places = indices.filled(indices.filled(0)[:1].sum())  # an element that is there, if any is
+        return _with_count(self.reserved(1)._gathered(places, shape), indices.sizes()[0])
+
+    def _gathered(self, indices: Array, shape: PartialShape) -> Any:
         if self.columns is None:
             return self.zeros(shape, indices.shape[0])
         if not self.dtype.is_numeric:
@@ -222,9 +257,7 @@ class PackedList(TensorList):
         context = CURRENT.get()
         if is_traced(self.length) and self.dtype.is_numeric and context and context.bounded:
             context.used_bounds, whole = True, self._with(count=None, used=self.capacity)
-            rows = whole.stacked(shape)
-            counts = {axis: true_shape(rows)[axis] for axis in varying_axes(rows)} | {0: self.length}
-            return Bounded.of_rows(stored(rows), dict(sorted(counts.items()))).cleared()
+            return _with_count(whole.stacked(shape), self.length)
         if not is_symbolic(self.length) or not self.dtype.is_numeric:
             return super().stacked(shape)
         if self.columns is None:
@@ -256,7 +289,7 @@ class PackedList(TensorList):
             )
             return self._with(columns=columns, structure=structure), leaves
         if isinstance(item, Variant) or holds_bounded(self):
-            item = widened(item, self.reserved(1)._row(0))
+            item = widened(item, self.reserved(1).item_at(0))
             if jax.tree.structure(item) != self.structure:
                 fitted = self._with_items_widened(item)
         leaves, structure = jax.tree.flatten(item)
@@ -327,10 +360,10 @@ class PackedList(TensorList):
             return True
         return self.columns is None or _row_shape(self.columns[0]) == item.shape
 
-    def scatter(self, indices: Array, rows: Array) -> TensorList:
+    def scatter(self, indices: Any, rows: Any) -> TensorList:
         self.admit(rows.shape[1:])
-        grown = self
-        if is_known(indices) and self.count is None and not is_symbolic(self.used):
+        grown, is_plain = self, are_known(indices) and type(rows) is not Bounded
+        if is_plain and self.count is None and not is_symbolic(self.used):
             if (
                 self._is_concrete(rows)
                 or not self.used
@@ -340,11 +373,22 @@ class PackedList(TensorList):
                 return kept.scatter(indices, rows)
             if indices.max(initial=-1) >= self.used:
                 grown = self.extended(int(indices.max()) + 1)
-        grown._check(indices)
-        fitted, _ = grown._fitted(spread(np.zeros((), rows.dtype), rows.shape[1:]), False)
-        assert fitted.columns is not None
-        buffer = to_device(_buffer(fitted.columns[0], fitted.capacity))
-        return fitted._with(columns=(buffer.at[indices].set(to_device(rows), mode="drop"),))
+        return grown.updated(indices, rows, adds=False)
+
+    def updated(self, indices: Any, rows: Any, adds: bool) -> Self:
+        """With these rows in the place of some, or added to them. It cannot grow, as TensorFlow's may."""
+        self._check(indices, Outgrown)
+        if Bounded in map(type, (indices, rows)):
+            if varying_axes(rows) not in ([], [0]):
+                raise NeedsHost("the sizes of a list's elements depend on data")
+            check(true_shape(indices)[0] == true_shape(rows)[0], "expected one row per index")
+            indices = indices.filled(most_of(self.capacity)) if is_padded(indices) else stored(indices)
+            rows = site.fitted(stored(rows), (len(indices), *rows.shape[1:]))
+        fitted, _ = self._fitted(spread(np.zeros((), rows.dtype), rows.shape[1:]), False)
+        if fitted.columns is None or holds_bounded(fitted):
+            raise NeedsHost("the sizes of a list's elements depend on data")
+        places = to_device(_buffer(fitted.columns[0], fitted.capacity)).at[indices]
+        return fitted._with(columns=((places.add if adds else places.set)(to_device(rows), mode="drop"),))
 
     def push(self, item: Any) -> TensorList:
         if self._is_concrete(item) or (self.count is None and not self._takes(item)):
@@ -387,6 +431,10 @@ class PackedList(TensorList):
             return other if self.columns is None else self
         if not self.dtype.is_numeric:
             return self.itemized() + other.itemized()
+        if holds_bounded(self) or holds_bounded(other):
+            mine = self.widened(other)
+            pairs = zip(mine.columns or (), other.widened(mine).columns or (), strict=True)
+            return mine._with(columns=tuple(_column_sum(*pair, mine.capacity) for pair in pairs))
         capacity = larger(self.capacity, other.capacity)
         total = sum_of(_buffer(self.columns[0], capacity), _buffer(other.columns[0], capacity))
         return self._with(columns=(total,), capacity=capacity)
@@ -408,7 +456,7 @@ class PackedList(TensorList):
 
     def _with_columns_like(self, other: "PackedList") -> Self:
         assert other.columns is not None
-        fitted, _ = self._fitted(other.reserved(1)._row(0), may_stay_known=self.used == 0)
+        fitted, _ = self._fitted(other.reserved(1).item_at(0), may_stay_known=self.used == 0)
         assert fitted.columns is not None
         alike = other.columns if fitted.structure == other.structure else [None] * len(fitted.columns)
         return fitted._with(
@@ -430,6 +478,17 @@ class PackedList(TensorList):
         )
         wide = wide.reserved(smaller(*bounds))
         return wide._with(used=self.used), wide._with(used=smaller(*bounds))
+
+
+def _column_sum(a: Any, b: Any, capacity: int) -> Array:
+    """Of two gradients whose items are `Bounded`. A column of integers holds sizes, or 0 where unset."""
+    a, b = (to_device(_buffer(column, capacity)) for column in (a, b))
+    return a + b if jnp.issubdtype(a.dtype, jnp.inexact) else jnp.maximum(a, b)
+
+
+def _with_count(rows: Any, count: Array) -> Bounded:
+    counts = {axis: true_shape(rows)[axis] for axis in varying_axes(rows)} | {0: count}
+    return Bounded.of_rows(stored(rows), dict(sorted(counts.items()))).cleared()
 
 
 def _index(position: Any) -> Any:

@@ -7,13 +7,22 @@ import jax
 import numpy as np
 
 from jaxops.errors import AbortedError, InvalidArgumentError
-from jaxops.kernels import Array, Cell, Offset, Resource, Static, Variant, is_known, kernel, require
+from jaxops.kernels import Array, Cell, Offset, Resource, Static, Variant, check, is_known, kernel, require
 from jaxops.kernels.array.arguments import places
 from jaxops.kernels.context import NeedsHost, current
+from jaxops.kernels.control import uneven_rows
 from jaxops.kernels.control.lists import joined_rows, require_rows, resize, scalar, split_rows
-from jaxops.kernels.control.tensor_list import ItemList, TensorList, merged, shape_of, static, sum_of
+from jaxops.kernels.control.tensor_list import (
+    ItemList,
+    TensorList,
+    are_known,
+    merged,
+    shape_of,
+    static,
+    sum_of,
+)
 from jaxops.kernels.symbols import Sizes, is_symbolic
-from jaxops.kernels.values import blank
+from jaxops.kernels.values import blank, is_traced
 from jaxops.schema.dtypes import DType
 from jaxops.schema.tensors import PartialShape
 
@@ -37,8 +46,13 @@ class _Contents(Variant):
     def carried(self) -> "_Contents":
         return dataclasses.replace(self, lists={key: items.carried() for key, items in self.lists.items()})
 
+    def _new_gradient(self, like: TensorList) -> TensorList:
+        """For one that a branch or a loop is the first to use."""
+        zeros = blank(like).zeros_like()
+        return zeros.packed().with_count(self.lists[_FORWARD].length) if is_traced(zeros.length) else zeros
+
     def _paired(self, other: "_Contents") -> dict[str, tuple[TensorList, TensorList]]:
-        new = {key: blank(items).zeros_like() for key, items in other.lists.items() if key not in self.lists}
+        new = {key: self._new_gradient(items) for key, items in other.lists.items() if key not in self.lists}
         return {key: (items, other.lists.get(key, items)) for key, items in (self.lists | new).items()}
 
     def widened(self, like: Any) -> "_Contents":
@@ -82,7 +96,7 @@ class TensorArray(Resource):
         self.cell.value = _Contents({**old.lists, self.source: items}, old.written | written, old.cleared)
 
     def _tracked(self, indices: Array) -> frozenset[int]:
-        tracks = self.source == _FORWARD and is_known(indices) and not current().conditional
+        tracks = self.source == _FORWARD and are_known(indices) and not current().conditional
         return frozenset(indices.reshape(-1).tolist() if tracks else ())
 
     def reading(self, indices: Array, dtype: DType) -> TensorList:
@@ -99,7 +113,7 @@ class TensorArray(Resource):
         for index in (positions & contents.written) | (positions & contents.cleared):
             require(False, f"index {index} has already been written or read")
         is_sure = not current().conditional
-        if is_sure and not self.grows and is_known(indices) and isinstance(items.length, int):
+        if is_sure and not self.grows and are_known(indices) and isinstance(items.length, int):
             require(
                 (indices < items.length).all(), f"an index is not in an array of fixed size {items.length}"
             )
@@ -179,7 +193,7 @@ def gradient_with_flow(
 
 @kernel(*_versions("Size"), light=True)
 def size_of(handle: TensorArray, flow_in: Any) -> Array:
-    return handle.items().length
+    return handle.items().size()
 
 
 @kernel(*_versions("Close"), light=True)
@@ -218,7 +232,8 @@ def pack(handle: TensorArray, flow_in: Any, *, dtype: DType, element_shape: Part
 def concat(
     handle: TensorArray, flow_in: Any, *, dtype: DType, element_shape_except0: PartialShape
 ) -> tuple[Array, Array]:
-    items = handle.reading(np.arange(handle.items().known_length()), dtype)
+    length = handle.items().length
+    items = handle.reading(length if is_traced(length) else np.arange(handle.items().known_length()), dtype)
     return joined_rows(items, None if element_shape_except0 is None else (None, *element_shape_except0))
 
 
@@ -240,14 +255,17 @@ def write(handle: TensorArray, index: Offset, value: Any, flow_in: Any, *, T: DT
 @kernel(*_versions("Scatter"), light=True)
 def scatter(handle: TensorArray, indices: Offset, value: Array, flow_in: Any, *, T: DType) -> Any:
     require_rows(value, indices)
-    if is_known(indices) and len(set(indices.tolist())) < len(indices):
+    if are_known(indices) and len(set(indices.tolist())) < len(indices):
         for row, index in enumerate(indices):
             write(handle, np.asarray(index), value[row, ...], flow_in, T=T)
         return flow_in
     items, positions = handle.writing(indices, T, value.shape[1:])
-    if handle.source != _FORWARD:
-        value = sum_of(items.gather(indices, value.shape[1:]), value)
-    handle.update(items.scatter(indices, value), positions)
+    if handle.source == _FORWARD:
+        handle.update(items.scatter(indices, value), positions)
+    elif are_known(indices):
+        handle.update(items.scatter(indices, sum_of(items.gather(indices, value.shape[1:]), value)))
+    else:  # an index may come twice
+        handle.update(items.packed().updated(indices, value, adds=True))
     return flow_in
 
 
@@ -269,6 +287,16 @@ def split(handle: TensorArray, value: Array, lengths: Static, flow_in: Any, *, T
     _require_count(handle, len(pieces))
     for index, piece in enumerate(pieces):
         write(handle, np.asarray(index), piece, flow_in, T=T)
+    return flow_in
+
+
+@kernel(*_versions("Split"), light=True, bounded=True)
+def split_at_run_time(handle: TensorArray, value: Array, lengths: Offset, flow_in: Any, *, T: DType) -> Any:
+    before = handle.items(T)
+    pieces = uneven_rows.split(before, value, lengths)
+    fits = pieces.length >= before.length if handle.grows else pieces.length == before.length
+    check(fits, "the array has {} elements, not {}", before.length, pieces.length)
+    handle.update(pieces if handle.source == _FORWARD else pieces.plus(before.packed()))
     return flow_in
 
 

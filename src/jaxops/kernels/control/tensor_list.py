@@ -34,6 +34,10 @@ def shape_of(item: Any) -> tuple[int, ...]:
     return getattr(item, "shape", ())
 
 
+def are_known(indices: Any) -> bool:
+    return is_known(indices) and type(indices) is not Bounded
+
+
 def merged(a: PartialShape, b: PartialShape) -> PartialShape:
     """All that two descriptions say about one shape."""
     if not compatible(a, b):
@@ -97,6 +101,10 @@ class TensorList(Variant):
     def length(self) -> Any:
         """An int or a symbolic size, unless it is run-time data."""
         raise NotImplementedError
+
+    def size(self) -> Any:
+        """The length as an op's result. One that is run-time data comes with its bound, if it has one."""
+        return self.length
 
     def known_length(self) -> int:
         if is_symbolic(self.length):
@@ -230,7 +238,7 @@ class ItemList(TensorList):
         return self._unset(shape, self.items) if item is None else item
 
     def gather(self, indices: Array, shape: PartialShape) -> Array:
-        if not is_known(indices) or (len(indices) and Bounded in map(type, self.items)):
+        if not are_known(indices) or (len(indices) and Bounded in map(type, self.items)):
             return self.packed().gather(indices, shape)
         items = [self.items[self._position(index)] for index in indices]
         if not items:
@@ -250,7 +258,7 @@ class ItemList(TensorList):
         return self.with_items((*grown.items[:at], item, *grown.items[at + 1 :]))
 
     def scatter(self, indices: Array, rows: Array) -> TensorList:
-        if not is_known(indices):
+        if not are_known(indices) or type(rows) is Bounded:
             return self.packed().scatter(indices, rows)
         if len(indices) >= len(self.items) and np.array_equal(np.sort(indices), np.arange(len(indices))):
             return self.with_rows(rows_at(rows, np.argsort(indices)))

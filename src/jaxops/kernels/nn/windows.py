@@ -268,7 +268,7 @@ def picked(x: Array, indices: Array) -> Array:
             jnp.asarray(nonempty(image.ravel(), 0)).at[at].get(mode="clip", wrap_negative_indices=False)
         )
     )
-    return take(x, indices)
+    return resized(take(nonempty(x, 0), nonempty(indices, 0)), indices.shape)
 
 
 def scattered(cotangent: Array, indices: Array, shape: Ints) -> Array:

@@ -13,6 +13,7 @@ from jax import lax
 from jaxops import limits
 from jaxops.kernels import Array, Cell, Offset, Static, check, kernel, require
 from jaxops.kernels.array.arguments import require_rank, scalar, sizes
+from jaxops.kernels.array.positions import upper_bound
 from jaxops.kernels.matching import resized
 from jaxops.kernels.random import philox
 from jaxops.kernels.random.philox import Block, block, box_muller, positions, unit_double, unit_float
@@ -201,7 +202,7 @@ def _categorical(stream: Array, logits: Array, count: int) -> Array:
     totals = jnp.cumsum(jnp.where(finite, jnp.exp(logits - top), 0), -1)
     # A parallel sum may rise by rounding at a class that has no weight, which must never be drawn.
     totals = lax.cummax(jnp.where(jnp.exp(logits - top) * finite > 0, totals, 0), 1)
-    return jax.vmap(functools.partial(jnp.searchsorted, side="right"))(totals, targets * totals[:, -1:])
+    return upper_bound(totals, targets * totals[:, -1:], xp=jnp)
 
 
 def _sample_count(logits: Array, num_samples: np.ndarray) -> int:

@@ -11,6 +11,7 @@ from jax import lax
 from jaxops.kernels import Array, Cell, Offset, Static, check, kernel, require
 from jaxops.kernels.random.philox import word_at
 from jaxops.kernels.random.streams import from_key, reserve, seeded_kernel
+from jaxops.kernels.symbols import as_number
 from jaxops.kernels.traits import KEEPS_SHAPE
 
 
@@ -22,7 +23,7 @@ def permutation(stream: Array, size: int) -> Array:
     left there, which is what stood at that step's own place, and so on back to a place that no step touched.
     """
     steps = jnp.arange(size, dtype=np.uint32)
-    partners = (steps + word_at(stream, steps) % (size - steps)).astype(np.int32)
+    partners = (steps + word_at(stream, steps) % (as_number(size, np.uint32) - steps)).astype(np.int32)
     steps = steps.astype(np.int32)
     last_writer = (
         jnp.full(size, -1, np.int32).at[jnp.where(partners > steps, partners, size)].max(steps, mode="drop")
@@ -35,17 +36,17 @@ def permutation(stream: Array, size: int) -> Array:
 
 
 def _can_shuffle(value: Array) -> bool:
-    return value.size > 1 and len(value) > 1
+    return value.size > 1 and value.shape[0] > 1
 
 
 def _shuffled(stream: Array, value: Array) -> Array:
-    order = permutation(stream, len(value))
+    order = permutation(stream, value.shape[0])
     return value[order if isinstance(value, jax.Array) else np.asarray(order)]
 
 
 @seeded_kernel("RandomShuffle", traits=KEEPS_SHAPE)
 def random_shuffle(value: Array, *, cell: Cell) -> Array:
-    return _shuffled(reserve(cell, (len(value) + 2) // 4), value) if _can_shuffle(value) else value
+    return _shuffled(reserve(cell, (value.shape[0] + 2) // 4), value) if _can_shuffle(value) else value
 
 
 @kernel("StatelessShuffle")

@@ -12,6 +12,7 @@ from jax import lax
 from jaxops import limits
 from jaxops.kernels import Array, Static, kernel, require
 from jaxops.kernels.array.arguments import axis_in, require_rank, require_same_shape, sizes, vector
+from jaxops.kernels.symbols import at_most, smaller
 
 Axes = tuple[int, ...]
 
@@ -90,7 +91,8 @@ def _real_transform(kind: str, rank: int, input: Array, fft_length: Static) -> A
     # The op only crops. It is TensorFlow's Python function that pads.
     for axis, least in zip(axes, _halved(lengths) if kind == "irfft" else lengths):
         size = input.shape[axis]
-        require(size == 0 or size >= least, f"axis {axis} has {size} elements, but fft_length needs {least}")
+        fits = at_most(least * smaller(size, 1), size)  # an empty axis does too
+        require(fits, f"axis {axis} has {size} elements, but fft_length needs {least}")
     return _transform(input, kind, tuple(lengths), axes)
 
 

@@ -1,6 +1,7 @@
 """The primitives that hold jaxprs. Each is built again around the padded form of those."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,10 +45,17 @@ def recomputed(at: Site, *operands: Padded, jaxpr: Any, differentiated: bool, **
 
 @rule("custom_linear_solve")
 def linear_solve(at: Site, *operands: Padded, const_lengths: Any, jaxprs: Any) -> list[Array]:
-    arrays, start = _arrays(operands), const_lengths.matvec + const_lengths.vecmat
-    return at.evaluate(
-        jaxprs.solve, arrays[start : start + const_lengths.solve] + arrays[sum(const_lengths) :]
-    )
+    arrays = iter(_arrays(operands))
+    consts = {name: [*itertools.islice(arrays, count)] for name, count in const_lengths._asdict().items()}
+
+    def run(name: str, *args: Any) -> list[Array]:
+        return at.evaluate(getattr(jaxprs, name), consts[name] + args[-1])
+
+    if not at.reversible or jaxprs.transpose_solve is None:
+        return run("solve", [*arrays])
+    # A solver need not be linear in the way it is written, so JAX must not transpose its steps.
+    product, *solvers = (functools.partial(run, name) for name in ("matvec", "solve", "transpose_solve"))
+    return lax.custom_linear_solve(product, [*arrays], *solvers)
 
 
 @rule("cond")

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxops.padded.rules.moving import reshaped
@@ -46,7 +47,7 @@ def to_shape(at: Site, *operands: Padded, shape: Shape, **_: Any) -> Array:
 @rule("dim_as_value")
 def size_as_value(at: Site, *, dim: Dim) -> Array:
     value = at.sizes.value(dim, at.result.dtype)
-    return lax.full_like(jax.numpy.asarray(0), value, shape=()) if at.result.weak_type else value
+    return lax.full_like(jnp.asarray(0), value, shape=()) if at.result.weak_type else value
 
 
 @rule("random_bits")
@@ -71,7 +72,19 @@ def fft(at: Site, x: Padded, *, fft_lengths: Shape, **_: Any) -> Array:
     return at.bind(x.array)
 
 
-@rule("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve", "tridiagonal_solve")
+@rule("cholesky", "lu", "triangular_solve")
+def of_square_matrices(at: Site, matrix: Padded, *sides: Padded, **_: Any) -> Any:
+    """A matrix goes on as the identity, whose factors and solutions leave those of the real block alone."""
+    rank, (rows, columns) = len(matrix.shape), matrix.shape[-2:]
+    if rows != columns:
+        return of_matrices(at, matrix, *sides)
+    eye = lax.broadcast(jnp.eye(matrix.array.shape[-1], dtype=matrix.array.dtype), matrix.array.shape[:-2])
+    real = at.real(matrix.shape, range(rank))
+    whole = matrix.array if real is None else lax.select(real, matrix.array, eye)
+    return at.bind(whole, *(at.filled(x, range(rank)) for x in sides))
+
+
+@rule("eigh", "qr", "svd", "tridiagonal_solve")
 def of_matrices(at: Site, *operands: Padded, **_: Any) -> Any:
     """Only the number of matrices may vary. Those of the padding are zeros, on which every method ends."""
     batch = len(operands[-1].shape) - 2

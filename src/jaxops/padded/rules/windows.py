@@ -97,6 +97,14 @@ def general_pooling(at: Site, *operands: Padded, **params: Any) -> Any:
     return at.bind(*(windows.array for windows in each), *initial, **changed)
 
 
+@rule("select_and_gather_add")
+def pooling_tangent(at: Site, tangent: Padded, x: Padded, *, select_prim: Any, **params: Any) -> Array:
+    fills = 0, neutral("max" if select_prim.name == "ge" else "min", x.array.dtype)
+    slopes, values = (_pooled(at, y, fill, at.result.shape, params) for y, fill in zip((tangent, x), fills))
+    changed = {"padding": tuple(values.padding), "base_dilation": tuple(values.dilation)}
+    return at.bind(slopes.array, values.array, **changed)
+
+
 @rule("select_and_scatter_add")
 def pooling_gradient(at: Site, gradient: Padded, x: Padded, *, select_prim: Any, **params: Any) -> Array:
     fill = neutral("max" if select_prim.name == "ge" else "min", x.array.dtype)

@@ -16,6 +16,7 @@ from jaxops.kernels import registry
 from jaxops.kernels.array.selection_on_device import stitched
 from jaxops.kernels.binder import Call
 from jaxops.kernels.sparse import when_full
+from jaxops.schema import dtypes
 
 
 def use_device_forms(program: Program, after_host_ops: bool, among: Container[Node] | None = None) -> None:
@@ -69,8 +70,10 @@ def _must_be_on_host(node: Node) -> bool:
 
 
 def _has_device_form(node: Node) -> bool:
-    is_numeric = all(dtype and dtype.is_numeric for dtype in (*map(ir.dtype_of, node.inputs), *node.dtypes))
-    if node.call is None or not is_numeric or (callable(node.call.kernel.host) and not node.call.host):
+    if node.call is None or (callable(node.call.kernel.host) and not node.call.host):
+        return False
+    lists = (dtypes.variant, dtypes.resource) if node.call.kernel.light else ()
+    if not all(x and (x.is_numeric or x in lists) for x in (*map(ir.dtype_of, node.inputs), *node.dtypes)):
         return False
     needs_values = node.call.host or any(given.role is registry.Role.STATIC for given in node.call.inputs)
     return bool(needs_values and registry.device_form(node.op))
