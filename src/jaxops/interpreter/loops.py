@@ -14,6 +14,7 @@ from jaxops.errors import CancelledError
 from jaxops.interpreter import tracing
 from jaxops.interpreter.branches import by_value
 from jaxops.interpreter.growth import Growth
+from jaxops.interpreter.scans import scan, up_to
 from jaxops.interpreter.tracing import Region, Run
 from jaxops.ir import Node, Program, Ref, invariants, trips, walk
 from jaxops.ir.analysis import is_pure
@@ -32,16 +33,14 @@ from jaxops.kernels.context import Context, NeedsBound, NeedsHost, current
 from jaxops.kernels.control.packed_list import PackedList
 from jaxops.kernels.control.predicates import truth
 from jaxops.kernels.control.tensor_list import TensorList
-from jaxops.kernels.matching import along
 from jaxops.kernels.run_time_sizes import spare_the_cpu
-from jaxops.kernels.symbols import Sizes, has_symbols, is_symbolic, larger, smaller, spread, surely_at_most
+from jaxops.kernels.symbols import Sizes, has_symbols, is_symbolic, smaller, spread, surely_at_most
 from jaxops.kernels.values import (
     Array,
     Cell,
     Value,
     Variant,
     as_data,
-    blank,
     dereferenced,
     is_traced,
     to_device,
@@ -151,7 +150,9 @@ class _TracedLoop:
         going = _holds(self.node, self.values, self.run)
         if not is_traced(going) and not going:
             return self.values
-        self.counters, bound, self.exact = trips.count_trips(self.node, self.values, self._peek)
+        self.counters, bound, self.exact = trips.count_trips(
+            self.node, self.values, self._peek, self.context.ranges
+        )
         limit = self.shown.limit
         if not self.exact and (bound is None or surely_at_most(_LARGEST_BOUND + 1, bound)):
             bound = None
@@ -349,15 +350,10 @@ class _TracedLoop:
         if self.context.stop and self._may_be_endless():
             return self._until_stopped(stepped, carry, self.context.stop), []
         if self.exact:
-            return _scan(advance, carry, list(self.reads.values()), self.bound)
+            return scan(advance, carry, list(self.reads.values()), self.bound)
         if self.bound is None or not self.context.differentiable:
             return jax.lax.while_loop(lambda carry: carry[0], stepped, carry), []
-
-        # A cond, since a select would run the step past its end and let NaN into the gradient.
-        def guarded(carry: list[Any], _: list[Any]) -> tuple[list[Any], list[Any]]:
-            return jax.lax.cond(carry[0], stepped, list, carry), []
-
-        return _scan(guarded, carry, [], self.bound)
+        return up_to(self.bound, stepped, carry), []
 
     def _may_be_endless(self) -> bool:
         is_long = self.bound is None or (isinstance(self.bound, int) and self.bound > _LARGEST_BOUND)
@@ -397,27 +393,6 @@ class _TracedLoop:
                 self.values[stream.variable] = items.scatter(self._indices(stream), rows)
         for index, counter in self.counters.items():
             self.values[index] = counter.after(self.bound)
-
-
-def _scan(step: Any, carry: list[Any], rows: list[Any], length: int | None) -> tuple[list[Any], list[Any]]:
-    if not is_symbolic(length):
-        return jax.lax.scan(step, carry, rows, length=length)
-    assert length is not None
-    count = larger(length, 1)  # JAX cannot lower a scan that may be empty
-
-    def scanned(carry: list[Any]) -> tuple[list[Any], list[Any]]:
-        # JAX takes a symbolic length only from the arrays that it scans over.
-        numbered = (
-            [along(each, 0, count) for each in rows],
-            None if rows else jnp.arange(count, dtype=np.int32),
-        )
-        carry, stacked = jax.lax.scan(lambda carry, items: step(carry, items[0]), carry, numbered)
-        return carry, [along(each, 0, length) for each in stacked]
-
-    if count == length:
-        return scanned(carry)
-    nothing = blank(jax.eval_shape(scanned, carry)[1])
-    return jax.lax.cond(jnp.asarray(length) > 0, scanned, lambda carry: (carry, nothing), carry)
 
 
 def _used(program: Program, index: int) -> bool:

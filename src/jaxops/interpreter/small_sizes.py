@@ -12,6 +12,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -80,7 +81,7 @@ class _Split:
             return [*map(self._respelt, outputs, shapes[self._more])]
         outputs = switch(jnp.asarray(self._excess > 0, np.int32), [least, usual], context)
         return [
-            self._respelt(output, shape) if shape and self._at_least(shape) == other else output
+            self._respelt(output, shape) if shape and other and self._given(0, shape) == other else output
             for output, shape, other in zip(outputs, shapes[self._more], shapes[self._least])
         ]
 
@@ -100,19 +101,18 @@ class _Split:
             return self._table.dims_of(x) if is_padded(x) and self._table.knows(x) else None
         return [*map(self._table.inner, x.shape)] if is_tensor(x) else None
 
-    def _given(self, excess: Any, shape: Sequence[Any]) -> list[Any]:
-        """A shape of the usual side, for this excess of the size over its least value."""
+    def _given(self, excess: Any, shape: Sequence[Any]) -> list[Any] | None:
+        """A shape of the usual side, for this excess of the size over its least value, if it has one."""
 
         def new(name: str) -> str:
             return f"({excess})" if name == self._name else name
 
-        return [larger(self._table.parsed(renamed(str(size), new)), 0) for size in shape]
-
-    def _at_least(self, shape: Sequence[Any]) -> list[Any]:
-        return self._given(0, shape)
+        try:
+            return [larger(self._table.parsed(renamed(str(size), new)), 0) for size in shape]
+        except (jax.errors.InconclusiveDimensionOperation, ZeroDivisionError):  # it divides by the size
+            return None
 
     def _respelt(self, x: Any, shape: Sequence[Any] | None) -> Any:
-        if not shape:
+        if not shape or not (dims := self._given(self._size - self._least, shape)):
             return x
-        dims = self._given(self._size - self._least, shape)
         return self._table.tensor(fitted(stored(x), self._bounds(dims)), dims, (), x.dtype)

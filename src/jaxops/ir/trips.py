@@ -1,6 +1,7 @@
 """Reads a loop's counters, its number of steps, and the lists that it walks in step with a counter."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from jaxops import ir
 from jaxops.ir import Kind, Node, Program, Ref, invariants
 from jaxops.ir.analysis import is_pure
-from jaxops.kernels.bounded import Bounded
+from jaxops.kernels.bounded import Bounded, is_tensor
 from jaxops.kernels.symbols import Sizes, larger, smaller, steps_in, tensor_of
 from jaxops.schema import dtypes
 
@@ -17,6 +18,8 @@ _COMPARISONS = {"Less": (1, 0), "LessEqual": (1, 1), "Greater": (-1, 0), "Greate
 
 # The values of some tensors of a program; None for those that may change from step to step.
 Peek = Callable[[Program, list[Ref]], list[Any]]
+# The least and the most that some run-time integers can be, by their ids.
+Ranges = Mapping[int, tuple[float, float]]
 
 
 class Counter(NamedTuple):
@@ -37,42 +40,83 @@ class Trips(NamedTuple):
     exact: bool
 
 
-def _is_integer_scalar(value: Any) -> bool:
-    return isinstance(value, np.ndarray | Sizes) and value.ndim == 0 and value.dtype.kind in "iu"
+def _is_integer(value: Any) -> bool:
+    return is_tensor(value) and value.shape == () and value.dtype.kind in "iu"
+
+
+def _is_known_integer(value: Any) -> bool:
+    return isinstance(value, np.ndarray | Sizes) and _is_integer(value)
 
 
 def _number(value: np.ndarray | Sizes) -> int:
     return value.entries.item() if isinstance(value, Sizes) else int(value)
 
 
-def count_trips(loop: Node, inputs: Sequence[Any], peek: Peek) -> Trips:
+def count_trips(loop: Node, inputs: Sequence[Any], peek: Peek, ranges: Ranges) -> Trips:
     condition, body = loop.bodies
-    steps = {index: step for index, step in increments(body).items() if _is_integer_scalar(inputs[index])}
-    counters = {
-        index: Counter(_number(inputs[index]), sign * int(step), step.dtype)
-        for (index, (sign, _)), step in zip(steps.items(), peek(body, [ref for _, ref in steps.values()]))
-        if _is_integer_scalar(step) and isinstance(step, np.ndarray)
+    found = {at: step for at, step in increments(body).items() if _is_integer(inputs[at])}
+    steps = {
+        at: (sign * int(step), step.dtype)
+        for (at, (sign, _)), step in zip(found.items(), peek(body, [ref for _, ref in found.values()]))
+        if _is_known_integer(step) and isinstance(step, np.ndarray)
     }
-    by_arg = {(condition.args[index], 0): counter for index, counter in counters.items()}
+    variables, fixed = {(arg, 0): at for at, arg in enumerate(condition.args)}, invariants(loop)
+
+    def steps_within(tested: Ref, against: Ref, direction: int, inclusive: int) -> tuple[int, bool] | None:
+        """The most steps for which a comparison holds, and whether it holds for just so many."""
+        if (at := variables.get(tested)) is None or at not in steps or steps[at][0] * direction <= 0:
+            return None
+        given = variables.get(ir.source(against))
+        (limit,) = [inputs[given]] if given is not None and fixed[given] else peek(condition, [against])
+        first, last = _extreme(inputs[at], -direction, ranges), _extreme(limit, direction, ranges)
+        if first is None or last is None:
+            return None
+        is_known = _is_known_integer(inputs[at]) and _is_known_integer(limit)
+        count = steps_in(direction * (last - first) + inclusive, abs(steps[at][0]))
+        return larger(count, 0 if is_known else 1), is_known
+
     bounds, exact = [], True
     for term in conjuncts(condition.results[0]):
-        bound = None
-        for tested, against, direction, inclusive in comparisons(term):
-            counter = by_arg.get(tested)
-            if counter and counter.step * direction > 0:
-                (limit,) = peek(condition, [against])
-                if _is_integer_scalar(limit):
-                    distance = direction * (_number(limit) - counter.start) + inclusive
-                    bound = larger(steps_in(distance, abs(counter.step)), 0)
-                elif type(limit) is Bounded and limit.shape == ():  # it depends on data, but has a range
-                    distance = direction * (limit.ranges[0][direction > 0] - counter.start) + inclusive
-                    bound, exact = larger(steps_in(distance, abs(counter.step)), 1), False
-        if bound is not None:
-            bounds.append(bound)
+        counts = [count for test in _implied(term) if (count := steps_within(*test))]
+        bounds += [count for count, _ in counts]
+        if counts:
+            exact = exact and counts[0][1] and term[0].op in _COMPARISONS
         else:
             (value,) = peek(condition, [term])
             exact = exact and isinstance(value, np.ndarray) and value.shape == () and bool(value)
+    counters = {at: Counter(_number(inputs[at]), *steps[at]) for at in steps if _is_known_integer(inputs[at])}
     return Trips(counters, smaller(*bounds) if bounds else None, exact and bool(bounds))
+
+
+def _extreme(value: Any, direction: int, ranges: Ranges) -> int | None:
+    """The most that an integer can be, or the least."""
+    if not _is_integer(value):
+        return None
+    if _is_known_integer(value):
+        return _number(value)
+    ends = value.ranges[0] if type(value) is Bounded else ranges.get(id(value), (-math.inf, math.inf))
+    return int(ends[direction > 0]) if math.isfinite(ends[direction > 0]) else None
+
+
+def _implied(term: Ref) -> Iterator[tuple[Ref, Ref, int, int]]:
+    """The comparisons that hold if this test does. AutoGraph makes an If of `a and b`, and of a `break`."""
+    yield from comparisons(term)
+    node, port = term
+    if node.kind is not Kind.BRANCH or not node.op.endswith("If"):
+        return
+    outer = {(arg, 0): ir.source(ref) for body in node.bodies for arg, ref in zip(body.args, node.inputs[1:])}
+    otherwise, then = (ir.source(body.results[port]) for body in node.bodies)
+    is_false = otherwise[0].op == "Const" and not otherwise[0].attrs["value"].any()
+    if not is_false and outer.get(otherwise) != ir.source(node.inputs[0]):
+        return
+    for each in conjuncts(node.inputs[0]):
+        yield from _implied(each)
+    for each in conjuncts(then):
+        yield from _implied(outer[each]) if each in outer else ()
+        for tested, against, *rest in _implied(each):
+            limit = ir.source(against)
+            if tested in outer and (limit in outer or limit[0].op == "Const"):
+                yield outer[tested], outer.get(limit, limit), rest[0], rest[1]
 
 
 def increments(body: Program) -> dict[int, tuple[int, Ref]]:

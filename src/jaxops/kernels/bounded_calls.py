@@ -84,16 +84,17 @@ def _with_one_symbol(call: "Call", context: Context, values: list[Any], leading:
         for at, x in enumerate(values)
         if has_symbols(x)
     }
-    chosen, values = dict[int, Any](), list(values)
+    sizes = dict.fromkeys(size for shape in shapes.values() for size in shape if is_symbolic(size))
+    apart = {size: len(sizes) + 1 - at for at, size in enumerate(sizes)}
+    _require_refusal(call, context, values, {at: [apart.get(n, n) for n in x] for at, x in shapes.items()})
+    chosen, wanted = dict[int, Any](), dict[int, list[Any]]()
     for at, shape in shapes.items():
-        same = list(shape)
+        wanted[at] = same = list(shape)
         for axis, size in enumerate(same[:1] if leading else same):
             if is_symbolic(size):
                 same[axis] = chosen.setdefault(axis, size)
                 require(equal(size, same[axis]), "its inputs differ in a size that depends on data")
-        x = values[at]
-        values[at] = tensor_of(same, x.shape, x.dtype) if type(x) is Sizes else resized(x, same)
-    return call.plainly(context, values)
+    return call.plainly(context, _with_shapes(values, wanted))
 
 
 def _with_fixed_size(call: "Call", context: Context, values: list[Any]) -> list[Any]:
@@ -108,22 +109,36 @@ def _with_fixed_size(call: "Call", context: Context, values: list[Any]) -> list[
         if is_symbolic(n) and axis in fixed
     }
 
-    def given(extra: int) -> list[Any]:
-        shapes = {at: [met[n] + extra if n in met else n for n in x.shape] for at, x in arrays.items()}
-        return [resized(x, shapes[at]) if at in arrays else x for at, x in enumerate(values)]
+    def shapes(extra: int) -> dict[int, list[Any]]:
+        return {at: [met[n] + extra if n in met else n for n in x.shape] for at, x in arrays.items()}
+
+    _require_refusal(call, context, values, shapes(1))
+    for size, number in met.items():
+        require(equal(size, number), f"a size that depends on data must be {number}")
+    return call.plainly(context, _with_shapes(values, shapes(0)))
+
+
+def _with_shapes(values: list[Any], shapes: dict[int, list[Any]]) -> list[Any]:
+    """For a tensor of sizes, the shape is its entries."""
+
+    def changed(x: Any, shape: list[Any]) -> Any:
+        return tensor_of(shape, x.shape, x.dtype) if type(x) is Sizes else resized(x, shape)
+
+    return [changed(x, shapes[at]) if at in shapes else x for at, x in enumerate(values)]
+
+
+def _require_refusal(call: "Call", context: Context, values: list[Any], shapes: dict[int, list[Any]]) -> None:
+    """Sizes may be taken as equal only if the kernel refuses these shapes, in which they differ."""
+
+    def attempt() -> None:
+        with context.rehearsal():
+            call.plainly(context, _with_shapes(values, shapes))
 
     try:
-        jax.eval_shape(lambda: _without_effect(call, context, given(1)))
+        jax.eval_shape(attempt)
     except InvalidArgumentError:
-        for size, number in met.items():
-            require(equal(size, number), f"a size that depends on data must be {number}")
-        return call.plainly(context, given(0))
+        return
     raise NeedsHost("it takes other sizes too, so they need not be equal")
-
-
-def _without_effect(call: "Call", context: Context, values: list[Any]) -> None:
-    with context.rehearsal():
-        call.plainly(context, values)
 
 
 _UNIFICATIONS: list[Callable[..., list[Any]]] = [

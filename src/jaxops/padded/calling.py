@@ -7,11 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import jaxprs_in_params
 
+from jaxops.padded.derived import Directions, with_derivative, with_slopes
 from jaxops.padded.evaluate import Evaluator
 from jaxops.padded.site import Array, NoRule
 from jaxops.padded.sizes import Range, Sizes, as_tuple, is_symbolic, value_of
@@ -108,7 +107,7 @@ def step(
     sizes: the values of the symbols, but for those that the trace itself defines.
     """
     inner, count = jaxpr.jaxpr, len(jaxpr.consts)
-    operands = [*jaxpr.consts, *arrays]
+    operands, names = [*jaxpr.consts, *arrays], list(sizes)
     traced = [at for at, x in enumerate(operands) if at >= count or isinstance(x, jax.core.Tracer)]
     fixed = [None if at in traced else x for at, x in enumerate(operands)]
     avals = [var.aval for var in (*inner.constvars, *inner.invars)]
@@ -119,45 +118,31 @@ def step(
         whole = [replaced.get(at, x) for at, x in enumerate(fixed)]
         return whole[:count], whole[count:]
 
-    def primal(sizes: dict[str, Array], given: list[Array]) -> list[Array]:
+    def padded(given: list[Array], reversible: bool = False) -> list[Array]:
         consts, args = split(given)
-        return Evaluator(Sizes(ranges, sizes))(jaxpr, args, consts)
+        return evaluator(given, reversible)(jaxpr, args, consts)
 
-    def derivative(primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
-        (sizes, given), (_, directions) = primals, tangents
-        varied = [at for at, x in enumerate(directions) if type(x) is not SymbolicZero and _is_float(x)]
-        evaluate, directions = Evaluator(Sizes(ranges, sizes), True), [directions[at] for at in varied]
+    def evaluator(given: list[Array], reversible: bool) -> Evaluator:
+        return Evaluator(Sizes(ranges, dict(zip(names, given[len(traced) :]))), reversible)
 
-        def with_slopes(run: Callable[..., list[Array]], given: list[Array], directions: list[Array]) -> Any:
-            def of_varied(*chosen: Array) -> list[Array]:
-                replaced = dict(zip(varied, chosen))
-                return run(*split([replaced.get(at, x) for at, x in enumerate(given)]))
+    def exact(given: list[Array]) -> list[Array]:
+        consts, args = split(given)
+        return jax.core.eval_jaxpr(inner, consts, *args)
 
-            results, slopes = jax.jvp(of_varied, [given[at] for at in varied], directions)
-            return [*results, *filter(_is_float, slopes)]
-
+    def derivative(given: list[Array], directions: Directions) -> list[Array]:
         like = [jax.ShapeDtypeStruct(avals[at].shape, avals[at].dtype) for at in traced]
-        exact = functools.partial(with_slopes, lambda consts, args: jax.core.eval_jaxpr(inner, consts, *args))
         try:
-            both = jax.make_jaxpr(exact)(like, [like[at] for at in varied])
+            both = jax.make_jaxpr(functools.partial(with_slopes, exact))(
+                like, {at: like[at] for at in directions}
+            )
         except _NEEDS_NUMBERS as error:
             if _has_custom_rule(inner):
                 raise NoRule(f"a derivative needs exact sizes: {str(error).splitlines()[0]}") from error
-            found = with_slopes(lambda consts, args: evaluate(jaxpr, args, consts), given, directions)
-        else:
-            found = evaluate(both, [*given, *directions])
-        results, slopes = found[: len(inner.outvars)], iter(found[len(inner.outvars) :])
-        results = [*map(jnp.asarray, results)]
-        return results, [
-            next(slopes) if _is_float(x) else np.zeros(x.shape, jax.dtypes.float0) for x in results
-        ]
+            return with_slopes(functools.partial(padded, reversible=True), given, directions)
+        return evaluator(given, True)(both, [*given[: len(traced)], *directions.values()])
 
-    given = [operands[at] for at in traced]
-    if not any(map(_is_float, given)) or not any(map(_is_float, jaxpr.out_avals)):
-        return primal(dict(sizes), jax.lax.stop_gradient(given))
-    differentiable = jax.custom_jvp(primal)
-    differentiable.defjvp(derivative, symbolic_zeros=True)
-    return differentiable(dict(sizes), given)
+    given = [*(operands[at] for at in traced), *sizes.values()]
+    return with_derivative(padded, derivative, given, jaxpr.out_avals)
 
 
 def _has_custom_rule(jaxpr: Any) -> bool:
@@ -166,7 +151,3 @@ def _has_custom_rule(jaxpr: Any) -> bool:
         or any(map(_has_custom_rule, jaxprs_in_params(each.params)))
         for each in jaxpr.eqns
     )
-
-
-def _is_float(x: Any) -> bool:
-    return jnp.issubdtype(x.dtype, jnp.inexact)

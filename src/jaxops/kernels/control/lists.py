@@ -1,19 +1,23 @@
 """The TensorList ops. They pass values around, so they run wherever those are."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from jaxops.errors import InvalidArgumentError
 from jaxops.kernels import Array, Offset, Static, check, is_known, kernel, namespace, require
-from jaxops.kernels.bounded import Bounded, holds_bounded
+from jaxops.kernels.bounded import Bounded, holds_bounded, most_of
+from jaxops.kernels.context import NeedsHost, current
 from jaxops.kernels.control import uneven_rows
-from jaxops.kernels.control.tensor_list import ItemList, TensorList, merged, shape_of, unboxed_row
+from jaxops.kernels.control.tensor_list import ItemList, TensorList, are_known, merged, shape_of, unboxed_row
 from jaxops.kernels.matching import nonnegative
-from jaxops.kernels.symbols import Sizes, equal, is_symbolic, surely_at_most
+from jaxops.kernels.symbols import Sizes, as_number, equal, is_symbolic, surely_at_most
 from jaxops.kernels.values import boxed, is_traced
 from jaxops.schema.dtypes import DType
 from jaxops.schema.tensors import PartialShape, compatible, object_array
+
+_NO_LENGTHS = np.zeros(0, np.int64)
 
 
 def partial_shape(shape: Array | Sizes) -> PartialShape:
@@ -60,14 +64,22 @@ def reserve(element_shape: Static, num_elements: Static, *, element_dtype: DType
     return resize(_empty(element_dtype, element_shape), num_elements)
 
 
-@kernel("TensorListResize", light=True)
+def _room_in_a_loop(items: Any, _: Any) -> float:
+    """The gradient of a loop that appends to a list shortens it by turns, to lengths that have no bound."""
+    is_carried = isinstance(items, TensorList) and items.is_packed and current().conditional
+    return most_of(items.packed().capacity) if is_carried else math.inf
+
+
+@kernel("TensorListResize", light=True, at_most=_room_in_a_loop)
 def resize(input_handle: TensorList, size: Static) -> TensorList:
     if isinstance(size, Bounded):
-        return resize(input_handle, np.array(size.ranges[0].high)).packed().with_count(size.sizes()[0])
+        return input_handle.packed().resized(size.sizes()[0], size.ranges[0].high)
     count = nonnegative(scalar(size, "the size").item(), f"a list cannot have {size} elements")
-    if not is_traced(input_handle.length) and input_handle.length == count:
+    if is_traced(input_handle.length):
+        return input_handle.packed().resized(as_number(count, np.int32), count)
+    if input_handle.length == count:
         return input_handle
-    if is_symbolic(count, input_handle.length) and not is_traced(input_handle.length):
+    if is_symbolic(count, input_handle.length):
         return input_handle.packed().extended(count)
     return input_handle.itemized().resized(count)
 
@@ -204,14 +216,15 @@ def split_at_run_time(
     return uneven_rows.split(_empty(element_dtype, element_shape), tensor, lengths)
 
 
-def joined_rows(
-    items: TensorList, shape: PartialShape, leading_dims: np.ndarray | tuple[()] = ()
-) -> tuple[Any, Any]:
-    """The elements joined along their first axis, and the length of each."""
+def joined_rows(items: TensorList, shape: PartialShape, leading_dims: Any = _NO_LENGTHS) -> tuple[Any, Any]:
+    """The elements joined along their first axis, and the length of each.
+
+    leading_dims: the length of each element, which counts for those that are unset.
+    """
     shape = merged(items.element_shape, shape)
     require(shape != (), "scalars cannot be concatenated; stack them")
     if items.dtype.is_numeric and (is_traced(items.length) or holds_bounded(items)):
-        return uneven_rows.joined(items.packed())
+        return uneven_rows.joined(items.packed(), leading_dims)
     count = items.known_length()
     if items.is_packed and items.packed().columns and items.dtype.is_numeric:
         rows = items.gather(np.arange(count), None)
@@ -223,7 +236,9 @@ def joined_rows(
     require(() not in shapes, "scalars cannot be concatenated; stack them")
     for found in {found[1:] for found in shapes}:
         rest = merged(rest, found)
-    if first is None and len(shapes) == 1 and not len(leading_dims):
+    if first is None and any(item is None for item in elements) and not are_known(leading_dims):
+        raise NeedsHost("the lengths of its unset elements are computed at run time")
+    if first is None and len(shapes) == 1 and leading_dims.shape == (0,):
         first = shapes.pop()[0]
 
     def unset(rows: Any) -> Array:
@@ -249,7 +264,7 @@ def concat(
 
 @kernel("TensorListConcatV2", light=True)
 def concat_v2(
-    input_handle: TensorList, element_shape: Offset | Sizes, leading_dims: Static, *, element_dtype: DType
+    input_handle: TensorList, element_shape: Offset | Sizes, leading_dims: Offset, *, element_dtype: DType
 ) -> tuple[Array, Array]:
     return joined_rows(_typed(input_handle, element_dtype), partial_shape(element_shape), leading_dims)
 

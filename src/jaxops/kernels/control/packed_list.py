@@ -328,6 +328,24 @@ class PackedList(TensorList):
         )
         return self._with(columns=columns, used=length, capacity=length)
 
+    def resized(self, count: Array, most: int) -> Self:
+        """With a length that is run-time data. Any new rows are unset."""
+        wide, length = self.reserved(most), _index(self.length)
+        wide = wide._with(count=jnp.asarray(count, np.int32), used=larger(self.used, most))
+        if wide.columns is None:
+            return wide
+
+        def cleared(buffer: Array) -> Array:
+            return jnp.where(
+                lax.broadcasted_iota(np.int32, buffer.shape, 0) < length, buffer, zero_of(buffer)
+            )
+
+        buffers = tuple(to_device(_buffer(column, wide.capacity)) for column in wide.columns)
+        # A branch, so that a loop which shortens the list does not go over all of it in each step.
+        return wide._with(
+            columns=lax.cond(count > length, lambda: (*map(cleared, buffers),), lambda: buffers)
+        )
+
     def _appending(self, index: Any, length: Array) -> Self:
         """With a row more, if the index is the length."""
         grown = self.reserved(self.used + 1)

@@ -12,13 +12,15 @@ import numpy as np
 from jaxops import limits
 from jaxops.kernels import Array, check, require
 from jaxops.kernels.bounded import Bounded, is_padded, stored, true_shape, varying_axes
+from jaxops.kernels.checks import Outgrown
 from jaxops.kernels.context import NeedsHost, current
 from jaxops.kernels.control.packed_list import PackedList
 from jaxops.kernels.control.tensor_list import TensorList, merged
 from jaxops.kernels.matching import rows_at
 from jaxops.kernels.run_time_sizes import spare_the_cpu
 from jaxops.kernels.symbols import has_symbols, is_symbolic
-from jaxops.kernels.values import is_traced
+from jaxops.kernels.values import is_traced, to_device
+from jaxops.padded.site import fitted
 
 
 def _require_even_rows(tensor: Any) -> None:
@@ -27,19 +29,29 @@ def _require_even_rows(tensor: Any) -> None:
         raise NeedsHost("more than the number of its rows depends on data")
 
 
-def joined(items: PackedList) -> tuple[Bounded, Array | Bounded]:
-    """All the rows, and the length of each element."""
+def joined(items: PackedList, wanted: Any) -> tuple[Bounded, Array | Bounded]:
+    """All the rows, and the length of each element.
+
+    wanted: the lengths of the first elements, for a gradient in which some are unset and so hold zeros.
+    """
     if items.columns is None or is_symbolic(items.capacity) or not current().bounded:
         raise NeedsHost("the length of a list is computed at run time")
     current().used_bounds, items = True, items.reserved(1)
     _require_even_rows(items.item_at(0))
     places = np.arange(items.capacity, dtype=np.int32)
-    elements, lengths = jax.vmap(lambda at: _stored(items.item_at(at)))(places)
+    elements, found = jax.vmap(lambda at: _stored(items.item_at(at)))(places)
+    given = fitted(to_device(stored(wanted)).astype(np.int32), places.shape)
+    lengths = jnp.where(places < true_shape(wanted)[0], given, found)
+    holds_values = (elements != 0).any(range(1, elements.ndim))
+    is_clear = (lengths >= 0) & ((lengths == found) | ~holds_values)
+    check(is_clear | (places >= items.length), "the length of element{at} is not known", error=Outgrown)
     lengths = jnp.where(places < items.length, lengths.clip(0), 0)
     ends, flat = lengths.cumsum(), elements.reshape(len(places) * elements.shape[1], *elements.shape[2:])
+    check(ends[-1] <= len(flat), "its unset elements have over {} rows", len(flat), error=Outgrown)
     numbers = jnp.arange(len(flat), dtype=np.int32)
     owners = jnp.searchsorted(ends, numbers, side="right")
-    sources = owners * elements.shape[1] + numbers - rows_at(ends - lengths, owners)
+    within = jnp.minimum(numbers - rows_at(ends - lengths, owners), elements.shape[1] - 1)  # if it is unset
+    sources = owners * elements.shape[1] + within
     rows = Bounded.of_rows(rows_at(flat, sources), {0: ends[-1]}).cleared()
     if is_traced(items.length):
         return rows, Bounded.of_rows(lengths, {0: items.length})
@@ -47,7 +59,11 @@ def joined(items: PackedList) -> tuple[Bounded, Array | Bounded]:
 
 
 def _stored(element: Any) -> tuple[Array, Array]:
-    return stored(element), jnp.asarray(true_shape(element)[0], np.int32)
+    """Its rows and their number, which is -1 if it was never written."""
+    if not is_padded(element):
+        return element, jnp.asarray(element.shape[0], np.int32)
+    is_set = jnp.stack([value > 0 for value in element.values if value is not None]).all()
+    return element.filled(), jnp.where(is_set, element.sizes()[0], -1).astype(np.int32)
 
 
 def split(like: TensorList, tensor: Any, lengths: Any) -> PackedList:

@@ -12,12 +12,13 @@ from jax import lax
 from jaxops import limits
 from jaxops.kernels import Array, NumPyLike, Offset, Static, check, is_known, kernel, namespace, require
 from jaxops.kernels.array.arguments import as_index, places, saturated
+from jaxops.kernels.array.selection_on_device import kept_places
 from jaxops.kernels.matching import in_shape, nonempty, nonnegative, resized, rows_at
 from jaxops.kernels.math.arithmetic import truncated_quotient
 from jaxops.kernels.math.derivatives import derivatives
 from jaxops.kernels.math.numbers import bounds, is_integer, widened
 from jaxops.kernels.run_time_sizes import estimated, run_time_size
-from jaxops.kernels.symbols import is_symbolic
+from jaxops.kernels.symbols import as_number, is_symbolic
 from jaxops.schema.tensors import object_array
 
 Reducer = Callable[[Array, Array, int], Array]
@@ -236,6 +237,26 @@ def _sparse_ops(op: str, reduce: Reducer, spread: Callable[[Array, Array], Array
         unique, positions = np.unique(indices, return_inverse=True)
         unique = unique if count else unique[:0]
         return segment_sum(rows, positions.astype(np.int32), len(unique)), unique
+
+    @kernel(f"{op}GradV2", bounded=True)
+    def of_run_time_indices(
+        grad: Array, indices: Array, segment_ids: Array, dense_output_dim0: Offset
+    ) -> tuple[Array, Array]:
+        _require_sparse_shapes(grad, indices, segment_ids)
+        require(dense_output_dim0.ndim == 0, "dense_output_dim0 must be a scalar")
+        check(dense_output_dim0 >= 0, "dense_output_dim0 must not be negative")
+        used = dense_output_dim0 > 0
+        check(
+            ~used | (segment_ids >= 0) & (segment_ids < as_number(grad.shape[0], segment_ids.dtype)),
+            "a segment id is out of range",
+        )
+        check(~used | (indices >= 0) & (indices < dense_output_dim0), "an index is out of range")
+        ordered, ids = lax.sort_key_val(jnp.asarray(indices), jnp.asarray(segment_ids))
+        at = places(ordered.shape[0], jnp)
+        is_first = used & ((at == 0) | (ordered != rows_at(ordered, at - 1)))
+        unique = rows_at(ordered, kept_places(is_first))
+        rows = _rows(spread(widened(grad), segment_ids), ids)
+        return segment_sum(rows, jnp.cumsum(is_first, dtype=np.int32) - 1, unique.shape[0]), unique
 
 
 _sorted_op("SegmentSum", segment_sum)
