@@ -1,5 +1,6 @@
 """Programs whose sizes depend on data, under jit, grad and vmap and in a Session, against TensorFlow."""
 
+import contextlib
 import re
 
 import jax
@@ -8,177 +9,11 @@ import numpy as np
 import optax
 import pytest
 import tensorflow as tf
+from sized_programs import KEPT, PROGRAMS, W, suppress_then_pad
+from tensorflow.python.ops import control_flow_util
 
 import jaxops
 from jaxops import errors
-
-RNG = np.random.default_rng(0)
-W = RNG.normal(size=(3, 3)).astype(np.float32)
-KEPT = [np.int32(each) for each in ([1, 0, 2, 1, 0, 3], [0] * 6, [2, 1, 1, 3, 1, 2], [0, 0, 0, 0, 2, 0])]
-PROGRAMS = {}
-
-
-def program(function=None, **options):
-    """Each takes floats of shape [6, 3], and six counts from 0 to 3 that also serve as a mask."""
-    if function is None:
-        return lambda function: program(function, **options)
-    PROGRAMS[function.__name__] = function, options
-    return function
-
-
-@program
-def masked_rows(x, n):
-    return tf.sin(tf.boolean_mask(x, n > 0) @ W + 1.0)
-
-
-@program
-def masked_log(x, n):
-    """The rows that are left out would give NaN."""
-    return tf.reduce_sum(x[0] * tf.math.log(tf.boolean_mask(x * x * tf.cast(n[:, None], tf.float32), n > 0)))
-
-
-@program
-def two_masks(x, n):
-    logits, labels = tf.boolean_mask(x, n > 0), tf.boolean_mask(n - 1, n > 0)
-    return tf.reduce_sum(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
-
-
-@program
-def own_gradient(x, n):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        loss = tf.reduce_sum(tf.nn.relu(tf.boolean_mask(x, n > 0) * x[0]) ** 2)
-    return tf.convert_to_tensor(tape.gradient(loss, x))
-
-
-@program
-def scatter_back(x, n):
-    rows = tf.boolean_mask(x, n > 0)
-    return tf.tensor_scatter_nd_update(x, tf.where(n > 0), rows - tf.reduce_sum(rows, 0))
-
-
-@program
-def two_uniques(x, n):
-    (first, groups), (second, _) = tf.unique(n), tf.unique(tf.concat([n, [7]], 0))
-    sums = tf.math.unsorted_segment_sum(x, groups, tf.size(first))
-    return sums * tf.cast(tf.reduce_sum(second), tf.float32)
-
-
-@program
-def experts(x, n):
-    parts, at = tf.dynamic_partition(x, n % 2, 2), tf.dynamic_partition(tf.range(6), n % 2, 2)
-    return tf.dynamic_stitch(at, [tf.tanh(parts[0] @ W), tf.cos(parts[1])])
-
-
-@program
-def stitched_anywhere(x, n):
-    return tf.raw_ops.ParallelDynamicStitch(indices=[tf.range(6) + tf.minimum(n[0], 2) * 2], data=[x])
-
-
-@program
-def suppress_then_pad(x, n):
-    boxes = tf.concat([x[:, :2], x[:, :2] + 1.5], 1)
-    kept = tf.gather(
-        boxes, tf.image.non_max_suppression(boxes, tf.cast(n, tf.float32) + x[:, 2] / 9, 4, 0.3, 0.5)
-    )
-    return tf.pad(kept, [[0, 4 - tf.shape(kept)[0]], [0, 0]])
-
-
-@program
-def hardest(x, n):
-    return tf.math.top_k(x[:, 0], tf.minimum(tf.reduce_sum(n), 6)).values
-
-
-@program
-def slices(x, n):
-    return tf.concat([x[n[0] : n[0] + 2], x[: n[2]], x[n[3] :: 2], tf.slice(x, [1, 0], [n[5], 3])], 0)
-
-
-@program(max_size=20)
-def repeated(x, n):
-    return (
-        tf.repeat(x, n, axis=0)
-        + tf.reduce_sum(tf.tile(x[:1], [n[0], 1]))
-        + tf.reduce_sum(tf.fill([n[2]], 1.0))
-    )
-
-
-@program
-def mask_of_proven_length(x, n):
-    return x * tf.sequence_mask(tf.concat([n[:5], [3]], 0) - tf.abs(n) * 0, dtype=tf.float32)
-
-
-@program(max_size=12)
-def segments(x, n):
-    ids = tf.cumsum(tf.minimum(tf.abs(n), 2))
-    return tf.math.segment_mean(x, ids) * tf.reduce_sum(tf.cast(tf.math.bincount(n), tf.float32) ** 2)
-
-
-@program
-def sides_differ(x, n):
-    return tf.cond(n[0] > 0, lambda: tf.boolean_mask(x, n > 1), lambda: x[:2] * 2)
-
-
-@program
-def growing_prefix(x, n):
-    def step(i, rows):
-        return i + 1, tf.concat([rows, tf.tanh(tf.reduce_mean(rows, 0, True) @ W)], 0)
-
-    shapes = [tf.TensorShape([]), tf.TensorShape([None, 3])]
-    return tf.while_loop(lambda i, _: (i < 5) & (i < n[0] * 2), step, [0, x[:1]], shapes)[1]
-
-
-@program
-def collected_in_a_loop(x, n):
-    rows = tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[3])
-    for i in tf.range(6):
-        if n[i] > 0:
-            rows = rows.write(rows.size(), tf.sin(x[i]))
-    return rows.stack()
-
-
-@program
-def mapped_over_masked_rows(x, n):
-    return tf.map_fn(lambda row: row * tf.reduce_sum(row), tf.boolean_mask(x, n > 0))
-
-
-@program
-def gradient_of_masks_in_a_loop(x, n):
-    with tf.GradientTape() as tape:
-        tape.watch(x)
-        total = 0.0
-        for i in tf.range(3):
-            total += tf.reduce_sum(tf.sin(tf.boolean_mask(x, n > i)))
-    return tf.convert_to_tensor(tape.gradient(total, x))
-
-
-@program
-def embedding_bag(x, n):
-    return tf.nn.safe_embedding_lookup_sparse(x, tf.sparse.from_dense(tf.reshape(n, [3, 2])), combiner="mean")
-
-
-@program
-def sparse_structure(x, n):
-    a = tf.sparse.from_dense(x * tf.cast(n[:, None] > 1, tf.float32))
-    both = tf.sparse.concat(1, [a, tf.sparse.slice(tf.sparse.add(a, a), [0, 1], [6, 2])])
-    return tf.scatter_nd(both.indices, both.values, [6, 5])
-
-
-@program
-def ragged_rows(x, n):
-    rows = tf.RaggedTensor.from_tensor(x, lengths=n)
-    return tf.concat(
-        [tf.reduce_sum(tf.sin(rows), 1)[:, None], tf.gather(rows, [2, 0, 1, 3, 4, 5]).to_tensor()], 1
-    )
-
-
-@program
-def ctc_cost(x, n):
-    import tf_keras
-
-    probabilities, labels = tf.nn.softmax(tf.reshape(x, [1, 6, 3])), tf.reshape(n[:3] % 2, [1, 3])
-    lengths = tf.reshape(tf.clip_by_value(n[0], 1, 2), [1, 1])
-    return tf_keras.backend.ctc_batch_cost(labels, probabilities, tf.constant([[6]]), lengths)
 
 
 def x_for(n):
@@ -221,6 +56,97 @@ def test_one_program_serves_every_size(name):
             "sparse_structure",
         ):  # for which TensorFlow's own gradient differs
             assert_close(slope, tape.gradient(total, x, unconnected_gradients="zero"))
+
+
+@contextlib.contextmanager
+def control_flow(version):
+    before = control_flow_util.ENABLE_CONTROL_FLOW_V2
+    control_flow_util.ENABLE_CONTROL_FLOW_V2 = version == 2
+    try:
+        yield
+    finally:
+        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
+
+
+LISTS = ["uneven_pieces_joined", "uneven_pieces_split", "list_at_masked_places", "scanned_over_masked_rows"]
+OTHERS = [
+    "hard_negatives",
+    "embedding_bag",
+    "cache_until_a_break",
+    "collected_in_a_loop",
+    "resized_and_pooled",
+]
+
+
+@pytest.mark.parametrize("name, version", [(x, 2) for x in LISTS + OTHERS] + [(x, 1) for x in LISTS])
+def test_a_graphs_own_gradient_compiles_with_no_bound_from_the_user(name, version):
+    with control_flow(version), tf.Graph().as_default() as graph:
+        x, n = tf.compat.v1.placeholder(tf.float32, [6, 3], "x"), tf.compat.v1.placeholder(tf.int32, [6], "n")
+        y = tf.autograph.to_graph(PROGRAMS[name][0])(x, n)
+        fetches = [y.name, tf.convert_to_tensor(tf.gradients(tf.sin(y), x)[0]).name]
+    ours = jaxops.load_graph(graph.as_graph_def().SerializeToString())
+    f = jaxops.convert(ours, inputs=["x:0", "n:0"], outputs=fetches, checks=True)
+    compiled, session = jax.jit(f), tf.compat.v1.Session(graph=graph)
+    for counts in KEPT:
+        results, state = compiled(f.state, x_for(counts), counts)
+        f.check(state)
+        for got, want in zip(results, session.run(fetches, {x: x_for(counts), n: counts}), strict=True):
+            assert_close(np.asarray(got), want)
+
+
+@pytest.mark.parametrize("draw", ["shuffle", "categorical"])
+def test_random_ops_take_masked_rows(draw):
+    def drawn(x, n):
+        if draw == "shuffle":
+            return tf.random.experimental.stateless_shuffle(tf.boolean_mask(x, n > 0), [1, 2])
+        return tf.random.stateless_categorical(tf.boolean_mask(x, n > 0), 4, [1, 2], tf.int32)
+
+    f = jaxops.convert(drawn, x_for(KEPT[0]), KEPT[0])
+    for n in KEPT:
+        assert_close(np.asarray(jax.jit(f)(f.state, x_for(n), n)[0]), drawn(x_for(n), n))
+
+
+def test_sizes_are_not_taken_as_equal_where_the_op_lets_them_differ():
+    def steps(x, n):
+        count = tf.shape(tf.boolean_mask(x, n > 0))[0]
+        return tf.range(0, count * 3, count)
+
+    f = jaxops.convert(steps, x_for(KEPT[0]), KEPT[0], checks=True)
+    assert jax.jit(f)(f.state, x_for(KEPT[0]), KEPT[0])[0].trim().tolist() == [0, 4, 8]
+    with pytest.raises(errors.OpError, match="delta must not be 0"):
+        f.check(jax.jit(f)(f.state, x_for(KEPT[1]), KEPT[1])[1])
+
+
+def test_a_list_that_is_cut_and_lengthened_again_has_unset_elements():
+    def resized(x, n):
+        items = tf.raw_ops.TensorListFromTensor(tensor=x, element_shape=[3])
+        for size in (tf.minimum(n[0], 3), 4):
+            items = tf.raw_ops.TensorListResize(input_handle=items, size=size)
+        return tf.raw_ops.TensorListStack(input_handle=items, element_shape=[3], element_dtype=tf.float32)
+
+    f = jaxops.convert(resized, x_for(KEPT[0]), KEPT[0])
+    for n in KEPT:
+        assert_close(np.asarray(jax.jit(f)(f.state, x_for(n), n)[0]), resized(x_for(n), n))
+
+
+def test_a_loose_bound_on_a_loop_costs_steps_only_in_its_derivative():
+    def root(x):
+        y = x
+        for _ in tf.range(90_000):
+            y = (y + x / y) / 2
+            if tf.abs(y * y - x) < 1e-5:
+                break
+        return y
+
+    f = jaxops.convert(root, x := np.float32(4))
+
+    def ours(x):
+        return f(f.state, x)[0]
+
+    assert "scan" not in str(jax.make_jaxpr(ours)(x))
+    np.testing.assert_allclose(jax.vmap(ours)(np.float32([4, 9])), [2, 3], 1e-5)
+    np.testing.assert_allclose(jax.jit(jax.value_and_grad(ours))(x), [2, 1 / 4], 1e-4)
+    np.testing.assert_allclose(jax.hessian(ours)(x), -1 / 32, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["masked_rows", "two_uniques", "growing_prefix"])
@@ -314,7 +240,7 @@ def test_a_session_goes_to_the_host_when_its_guess_is_outgrown():
 
 def test_a_session_goes_to_the_host_where_a_bound_is_loose():
     run = session_of(lambda x: tf.boolean_mask(x, x[:, 0] > 2) @ W, tf.TensorSpec([None, 3]))
-    assert "so loose" in run(RNG.normal(size=(50_000, 3)).astype(np.float32))
+    assert "so loose" in run(np.random.default_rng(0).normal(size=(50_000, 3)).astype(np.float32))
 
 
 def test_a_session_grows_its_guess_at_a_loops_steps():

@@ -10,6 +10,7 @@ import pytest
 from symbolic import rows_of
 
 from jaxops import errors
+from jaxops.interpreter import small_sizes
 from jaxops.interpreter.estimates import Estimate
 from jaxops.interpreter.numerics import matmul_precision
 from jaxops.kernels import Cell, Store, registry
@@ -55,7 +56,7 @@ def traced(call, values, rows=None):
         context = Context(store, store.cells, tracing=True, code=code, codes=codes, bounded=True, max_size=64)
         context.estimate = lambda index: np.array(Estimate(), object)
         with context.active(), matmul_precision():
-            return [*map(as_result, call(context, inputs))], code.content
+            return [*map(as_result, small_sizes.applied(call, inputs, context))], code.content
 
     def run(count):
         given = [x[:count] if at in cut else x for at, x in enumerate(values)]

@@ -81,6 +81,7 @@ CASES = {
     "slice": ("n + 1, m", lambda x: (x[1:], x[-2:, ::2], lax.slice_in_dim(x, x.shape[0] // 2, None, 3))),
     "split": ("n + m, 2; m", lambda x, y: lax.split(x, [y.shape[0], x.shape[0] - y.shape[0]])),
     "concatenate": ("n - 1, 2; m - 1, 2", lambda x, y: jnp.concatenate([x, jnp.ones((2, 2)), y, x])),
+    "sizes that add up to a number": ("n, 2", lambda x: jnp.concatenate([*with_filling(x, 5), x])),
     "stack": ("n - 1, 2", lambda x: (jnp.stack([x, x], 1), jnp.unstack(x, axis=1), jnp.squeeze(x[:, :1], 1))),
     "tile": ("n, m", lambda x: jnp.tile(x, (2, 3))),
     "reverse": ("n - 1, m", lambda x: lax.rev(x, [0, 1])),
@@ -107,6 +108,7 @@ CASES = {
     "conv groups": ("m, n, 3, 4; 3, 3, 2, 4", lambda x, kernel: snug(x, kernel, 2, feature_group_count=2)),
     "conv transposed": ("1, n, m, 2", lambda x: lax.conv_transpose(x, KERNEL, (2, 2), "SAME")),
     "max pool": ("n, m", lambda x: (pool(x, lax.max, -np.inf), pool(x, lax.min, np.inf, 2, 3))),
+    "pool tangent": ("n, m", lambda x: jax.jvp(lambda x: pool(x, lax.max, -np.inf), [x], [jnp.cos(x)])[1]),
     "valid pool": ("n + 2, m + 2", lambda x: pool(x, lax.max, -np.inf, padding="VALID")),
     "sum pool": ("n, m", lambda x: (pool(x, lax.add, 0), pool(x, lax.add, 0, 2, 1))),
     "any pool": ("n, m", lambda x: pool(lax.stop_gradient(x), lambda a, b: a * b, 1)),
@@ -119,11 +121,20 @@ CASES = {
     "random": ("n, m", lambda x: x * jax.random.uniform(jax.random.key(3), x.shape)),
     "fft": ("n, 4", lambda x: jnp.abs(jnp.fft.rfft(x))),
     "solve": ("n, 2, 2", lambda x: jnp.linalg.solve(x @ x.mT + 3 * np.eye(2, dtype=np.float32), x)),
+    "solve any size": (
+        "n, 2",
+        lambda x: jnp.linalg.solve(x @ x.T + 3 * jnp.eye(x.shape[0], dtype=x.dtype), x),
+    ),
     "factors": ("n, 2, 2", lambda x: [f(x @ x.mT + np.diag(np.float32([1, 9]))) for f in FACTORS]),
 }
 # JAX itself cannot differentiate these at a symbolic size.
-ONLY_FORWARD = {"product", "reduce", "cumulate", "cumulate more", "conv", "conv valid"}
+ONLY_FORWARD = {"product", "reduce", "cumulate", "cumulate more", "conv", "conv valid", "pool tangent"}
 FACTORS = (jnp.linalg.cholesky, jnp.linalg.eigvalsh, jnp.linalg.svdvals, jnp.linalg.qr)
+
+
+def with_filling(x, rows):
+    kept = jax.core.min_dim(x.shape[0], rows)
+    return lax.slice_in_dim(x, 0, kept), jnp.ones((rows - kept, 2))
 
 
 def operator_methods(at):

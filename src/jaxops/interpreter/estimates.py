@@ -112,6 +112,11 @@ def _below(low: Estimate, end: Estimate) -> Estimate:
     return Estimate(low.low, max(end.high - 1, low.low))
 
 
+def _a_position(of: Callable[[int], Estimate], count: Callable[[int], float]) -> Estimate:
+    return Estimate(0, max(count(0) - 1, 0))
+
+
+_PICKING = ["TopK", "TopKV2", "Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2", "ListDiff"]
 # For other ops, one estimate for the first result. `of(i)` covers input i, which has `count(i)` elements.
 _WHOLE: dict[str, Callable[..., Estimate]] = {
     "Max": lambda of, count: Estimate(high=of(0).high),  # of nothing, it is the type's lowest
@@ -119,12 +124,22 @@ _WHOLE: dict[str, Callable[..., Estimate]] = {
     "SparseFillEmptyRows": lambda of, count: _below(Estimate.exactly(0), of(2)),
     "SparseReshape": lambda of, count: Estimate(0, of(1).high ** count(1)),
     **dict.fromkeys(["Sum", "Cumsum"], lambda of, count: of(0) * Estimate(0, count(0))),
-    **dict.fromkeys(["ArgMax", "ArgMin", "Where"], lambda of, count: Estimate(0, count(0) - 1)),
+    **dict.fromkeys(["ArgMax", "ArgMin", "Where"], _a_position),
+    **dict.fromkeys(_PICKING, lambda of, count: Estimate(of(0).low, of(0).high)),
+    "NonMaxSuppressionV4": lambda of, count: Estimate(0, count(1)),
     **dict.fromkeys(["RandomUniform", "StatelessRandomUniformV2"], lambda of, count: Estimate(0, 1)),
     "Range": lambda of, count: of(0) | of(1),
     "RandomUniformInt": lambda of, count: _below(of(1), of(2)),
     "StatelessRandomUniformInt": lambda of, count: _below(of(2), of(3)),
     "StatelessRandomUniformIntV2": lambda of, count: _below(of(4), of(5)),
+}
+# The same for each of the other results.
+_LATER: dict[int, dict[str, Callable[..., Estimate]]] = {
+    1: {
+        **dict.fromkeys(_PICKING, _a_position),
+        "NonMaxSuppressionV4": lambda of, count: Estimate(0, count(1)),
+    },
+    2: dict.fromkeys(["UniqueWithCounts", "UniqueWithCountsV2"], lambda of, count: Estimate(0, count(0))),
 }
 
 
@@ -226,10 +241,8 @@ class Estimator:
             if node.op == "Select":  # which broadcasts in its own way
                 given[0] = np.array(Estimate(), object)
             return np.frompyfunc(rule, len(given), 1)(*given)
-        if not port and (rule := _WHOLE.get(node.op)):
+        if rule := (_LATER.get(port, {}) if port else _WHOLE).get(node.op):
             return rule(lambda index: self.whole(node.inputs[index], depth), count)
-        if node.op == "NonMaxSuppressionV4":
-            return Estimate(0, count(1))
         types = [each.type_attr for each in node.call.spec.outputs for _ in each.dtypes(node.attrs)]
         is_moved = node.has(MOVES) and types[port] == node.call.kernel.moved_type
         return self._moved(node, port, entries) if is_moved else Estimate()

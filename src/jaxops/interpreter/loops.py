@@ -30,7 +30,7 @@ from jaxops.kernels.bounded import (
 )
 from jaxops.kernels.checks import Outgrown, check
 from jaxops.kernels.context import Context, NeedsBound, NeedsHost, current
-from jaxops.kernels.control.packed_list import PackedList
+from jaxops.kernels.control.packed_list import PackedList, Same
 from jaxops.kernels.control.predicates import truth
 from jaxops.kernels.control.tensor_list import TensorList
 from jaxops.kernels.run_time_sizes import spare_the_cpu
@@ -328,18 +328,23 @@ class _TracedLoop:
             self.cells += new
             carry += [_as_carried(cell.content) for cell in new]
             after = [*step.result[0], *(step.writes[cell] for cell in self.cells)]
+            grown = self.growth.widened(carry)
+            # The shapes that a list saves for a gradient keep their bounds if it takes them in one form only.
+            waits = _form(grown) != _form(carry)
             forms = [
                 value.for_loop(like, self.bound)
-                if isinstance(value, Variant) and at not in self.growth
+                if isinstance(value, Variant)
+                and at not in self.growth
+                and not (waits and _saves_shapes(like))
                 else (value, value)
-                for at, (value, like) in enumerate(zip(self.growth.widened(carry), after))
+                for at, (value, like) in enumerate(zip(grown, after))
             ]
             carry, leaving = [form[0] for form in forms], [form[1] for form in forms]
             for value, like in zip(tracing.sample_of(carry), after):
                 if not isinstance(value, Variant):
                     tracing.joined(value, like, "the values of a loop variable before and after a step")
             is_same = not (new or self.growth.needs_tracing)
-            if is_same and jax.tree.flatten(tracing.sample_of(carry)) == jax.tree.flatten(sample):
+            if is_same and _form(carry) == _form(sample):
                 return carry, leaving, step
         raise NeedsHost("a list that it carries keeps changing its structure")
 
@@ -393,6 +398,16 @@ class _TracedLoop:
                 self.values[stream.variable] = items.scatter(self._indices(stream), rows)
         for index, counter in self.counters.items():
             self.values[index] = counter.after(self.bound)
+
+
+def _form(carry: list[Any]) -> Any:
+    return jax.tree.flatten(tracing.sample_of(carry))
+
+
+def _saves_shapes(value: Any) -> bool:
+    if not isinstance(value, PackedList) or not value.dtype.is_numeric or value.dtype.is_inexact:
+        return False
+    return holds_bounded(value) or Same in map(type, value.columns or ())
 
 
 def _used(program: Program, index: int) -> bool:

@@ -1,6 +1,5 @@
 """Chooses how a kernel is applied to `Bounded` inputs."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -43,8 +42,11 @@ def applied(call: "Call", inputs: Sequence[Any], context: Context) -> list[Any]:
         outputs = run_time_sizes.apply(functools.partial(call.plainly, context), inputs, context)
     except NeedsHost as error:
         for unified in _UNIFICATIONS if _is_about_shapes(error) else ():
-            with contextlib.suppress(NeedsHost, InvalidArgumentError):
+            try:
                 return run_time_sizes.apply(functools.partial(unified, call, context), inputs, context)
+            except (NeedsHost, InvalidArgumentError) as other:
+                if isinstance(first_cause(other), run_time_sizes.Unbounded):
+                    raise  # the sizes fit now, so this is what the user has to hear
         raise
     if call.counts_a_longest_row and is_padded(inputs[0]) and is_padded(outputs[0]):
         # What bounds the number of a sequence mask's true elements also bounds its width.

@@ -37,6 +37,10 @@ class NeedsBounds(Exception):
     """A kernel that was called plainly has to be called again, through `apply`."""
 
 
+class Unbounded(NeedsHost):
+    """A size has no bound, so it needs `max_size`."""
+
+
 _TABLE = contextvars.ContextVar[SizeTable | None]("jaxops_table", default=None)
 
 
@@ -47,7 +51,7 @@ def _bound_for(context: Context, at_most: float) -> int:
     context.used_bounds = True
     if at_most > _USELESS and context.max_size is None:
         advice = "" if context.guesses else "; give convert a max_size="
-        raise NeedsHost(f"a size depends on data, and the graph sets no bound on it{advice}")
+        raise Unbounded(f"a size depends on data, and the graph sets no bound on it{advice}")
     return max(int(at_most if at_most <= _USELESS else context.max_size or 0), 0)
 
 

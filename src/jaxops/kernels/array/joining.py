@@ -1,12 +1,15 @@
 """Ops that join tensors along an axis, or cut one into parts."""
 
 import itertools
+import math
+from typing import Any
 
 import numpy as np
 from jax import lax
 
 from jaxops.kernels import Array, NumPyLike, Static, is_known, kernel, require
 from jaxops.kernels.array.arguments import axis_in, scalar, vector
+from jaxops.kernels.bounded import largest_shape
 from jaxops.kernels.matching import alike, along, common_size, nonnegative
 from jaxops.kernels.symbols import equal
 from jaxops.kernels.traits import MOVES
@@ -70,7 +73,13 @@ def split(split_dim: Static, value: Array, *, num_split: int, xp: NumPyLike) -> 
     return _cut(value, [length] * num_split, axis, xp)
 
 
-@kernel("SplitV", traits=MOVES)
+def _longest_part(value: Any, _: Any, axis: Any) -> float:
+    if not isinstance(axis, np.ndarray) or axis.size != 1:
+        return math.inf
+    return largest_shape(value)[axis_in(axis.item(), value.ndim, "split_dim")]
+
+
+@kernel("SplitV", traits=MOVES, at_most=_longest_part)
 def split_v(
     value: Array, size_splits: Static, split_dim: Static, *, num_split: int, xp: NumPyLike
 ) -> list[Array]:

@@ -40,8 +40,9 @@ def ragged_range(starts: Array, ends: Array, deltas: Array, *, Tsplits: np.dtype
     is_whole = starts.dtype.kind == "i"
     counts = -((starts - ends) // steps) if is_whole else jnp.ceil((ends - starts) / steps)
     splits = _splits_of(jnp.maximum(counts, 0).astype(Tsplits))
-    distance = estimated(1) - estimated(0)
-    longest = max(distance.high, -distance.low) if is_whole else math.inf
+    distance, signs = estimated(1) - estimated(0), estimated(2)
+    reaches = [0, *[distance.high] * (signs.high > 0), *[-distance.low] * (signs.low < 0)]
+    longest = max(reaches) if is_whole else math.inf
     rows, columns = _coordinates(splits, run_time_size(splits[-1], longest * max(most_of(shape[0]), 1)))
     return splits, rows_at(starts, rows) + columns.astype(starts.dtype) * rows_at(deltas, rows)
 

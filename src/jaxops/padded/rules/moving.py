@@ -113,10 +113,12 @@ def split(at: Site, x: Padded, *, sizes: Shape, axis: int) -> list[Array]:
 def concatenate(at: Site, *pieces: Padded, dimension: int) -> Array:
     joined = lax.concatenate([piece.array for piece in pieces], dimension)
     start: Dim = 0
+    place = 0
     for piece in pieces:
-        if is_symbolic(start):  # it moves up, over the padding of those before it
+        # It moves up, over the padding of those before it. Their sizes may add up to a number: n and 8 - n.
+        if start != place:
             joined = lax.dynamic_update_slice_in_dim(joined, piece.array, at.sizes.value(start), dimension)
-        start += piece.shape[dimension]
+        start, place = start + piece.shape[dimension], place + piece.array.shape[dimension]
     return joined
 
 
