@@ -4,6 +4,7 @@ Such sizes cancel and coincide, as n and 5 - n do, which no test of a single op 
 n programs.
 """
 
+import itertools
 import os
 import random
 
@@ -36,7 +37,8 @@ def filled_up(x, y, count):
 
 def written(x, y, count):
     top = to_width(y, x)[: rows(x)]
-    return tf.tensor_scatter_nd_update(x, tf.range(rows(x) - rows(top), rows(x))[:, None], top)
+    wide, new = (tf.pad(each, [[0, 0], [0, 1]]) for each in (x, top))  # TensorFlow refuses empty rows
+    return tf.tensor_scatter_nd_update(wide, tf.range(rows(x) - rows(top), rows(x))[:, None], new)
 
 
 def pooled(x, y, count):
@@ -66,8 +68,8 @@ STEPS = {
         x[: rows(x) // 2 * 2, :2], [rows(x) // 2, 2 * tf.shape(x[:, :2])[1]]
     ),
     "tile": lambda x, y, count: tf.tile(x[:3], [2, 1]),
-    "sums": lambda x, y, count: tf.sin(tf.cumsum(x, reverse=True) + tf.reduce_sum(y)),
-    "product": lambda x, y, count: tf.sin(x @ to_rows(y, tf.shape(x)[1])),
+    "sums": lambda x, y, count: tf.sin((tf.cumsum(x, reverse=True) + tf.reduce_sum(y)) / 9),
+    "product": lambda x, y, count: tf.sin(x @ to_rows(y, tf.shape(x)[1]) / 9),
     "add": lambda x, y, count: x + to_width(to_rows(y, rows(x)), x),
     "write": written,
     "pool": pooled,
@@ -135,3 +137,18 @@ def test_sizes_that_vary_between_requests(seed):
             feeds = {"x:0": rng.normal(size=shape).astype(np.float32)}
             for got, want in zip(session.run(fetches, feeds), reference.run(fetches, feeds)):
                 assert_close(got, want, told)
+
+
+def test_sizes_too_intricate_for_jax_to_compare_still_get_an_answer():
+    def thinned(x):
+        x = x[rows(x) // 2 % 2 :: 2]
+        x = tf.concat([x[2:], x[:2], x], 0)
+        return x[(rows(x) - rows(x) // 4) % 2 :: 2]
+
+    with tf.Graph().as_default() as graph:
+        x = tf1.placeholder(tf.float32, [None], "x")
+        fetches = [thinned(x).name, thinned(tf.boolean_mask(x, x > 0)).name]
+    with tf_session(graph) as reference, jaxops.Session(imported(graph)) as session:
+        for fetch, size in itertools.product(fetches, (9, 10, 11, 12)):
+            feeds = {"x:0": np.random.default_rng(size).normal(size=size).astype(np.float32)}
+            assert_close(session.run(fetch, feeds), reference.run(fetch, feeds), fetch)

@@ -64,12 +64,11 @@ class _Split:
     def applied(self, call: Call, inputs: list[Any], context: Context) -> list[Any]:
         shapes = dict[Any, list[list[Any] | None]]()
 
-        def side(size: Any, _: Any) -> list[Any]:
+        def side(size: Any, _: Any = ()) -> list[Any]:
             outputs = applied(call, [self._with(size, x) for x in inputs], context)
             shapes[size] = [*map(self._shape, outputs)]
             return outputs
 
-        usual = tracing.trace(context, functools.partial(side, self._more))
         try:
             least = tracing.trace(context, functools.partial(side, self._least))
         except OpError as error:
@@ -77,8 +76,10 @@ class _Split:
             kind = Outgrown if isinstance(error, NeedsHost) else type(error)
             message = "it cannot take a size of {}: {}"
             check(self._excess > 0, message, self._least, first_cause(error), error=kind)
-            outputs = switch(np.zeros((), np.int32), [usual], context)
-            return [*map(self._respelt, outputs, shapes[self._more])]
+            least = None
+        if least is None:
+            return [*map(self._respelt, side(self._more), shapes[self._more])]
+        usual = tracing.trace(context, functools.partial(side, self._more))
         outputs = switch(jnp.asarray(self._excess > 0, np.int32), [least, usual], context)
         return [
             self._respelt(output, shape) if shape and other and self._given(0, shape) == other else output

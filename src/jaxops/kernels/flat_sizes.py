@@ -11,7 +11,13 @@ from typing import Any
 
 import jax
 
+from jaxops.padded import ENCLOSING
+
 _EXTREMES = {"max": jax.core.max_dim, "min": jax.core.min_dim}
+
+
+class TooIntricate(jax.errors.InconclusiveDimensionOperation):
+    """A size cannot be made flat. A bucket gives way to exact shapes, and `Bounded` sizes get new symbols."""
 
 
 def _constant_term(size: Any) -> int:
@@ -33,6 +39,18 @@ def is_clamped(size: Any) -> bool:
     return "max(" in str(size)
 
 
+def is_intricate(*sizes: Any, most_calls: int = 5) -> bool:
+    """Whether JAX might take many seconds to compare them: they hold many calls, some nested deeply."""
+    text, starts, calls, depth = " ".join(map(str, sizes)), list[int](), set[str](), 0
+    for bracket in re.finditer(r"\w*\(|\)", text):
+        if bracket[0] == ")":
+            calls.add(text[starts.pop() : bracket.end()])
+        else:
+            starts.append(bracket.start())
+            depth = max(depth, len(starts))
+    return len(calls) > most_calls and depth > 2
+
+
 def extreme(function: str, a: Any, b: Any) -> Any:
     """The "max" or "min" of two sizes."""
     size, limit = (a, b) if jax.export.is_symbolic_dim(a) else (b, a)
@@ -44,6 +62,8 @@ def extreme(function: str, a: Any, b: Any) -> Any:
     ):
         factor, inner, number, offset = parts
         size, limit = factor * inner + offset, choose(factor * number + offset, limit)
+    if ENCLOSING.get() and is_intricate(size, limit):  # `jax.export` has nothing to fall back on
+        raise TooIntricate("its sizes have grown too intricate to compare")
     return choose(size, limit)
 
 

@@ -25,6 +25,8 @@ from jaxops.errors import OpError, ResourceExhaustedError
 from jaxops.kernels.bounded import Bounded, Symbol, most_of, spelt, stored
 from jaxops.kernels.checks import Outgrown, check, without_conditions
 from jaxops.kernels.context import Context, NeedsHost, current
+from jaxops.kernels.failures import first_cause
+from jaxops.kernels.flat_sizes import TooIntricate
 from jaxops.kernels.size_table import SizeTable
 from jaxops.kernels.symbols import NeedsExactSizes, Sizes, has_symbols, is_symbolic, tensor_of
 from jaxops.kernels.values import Array, Variant, is_traced, next_serial, to_device
@@ -133,7 +135,18 @@ def spare_the_cpu(work: int, most: int) -> None:
 
 def apply(function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], context: Context) -> list[Any]:
     """A kernel's outputs, where its inputs or outputs may be `Bounded`."""
-    table, values = SizeTable(context), [*map(_without_ratios, inputs)]
+    try:
+        return _applied(function, inputs, context, SizeTable(context))
+    except NeedsHost as error:
+        if not isinstance(first_cause(error), TooIntricate):
+            raise
+    return _applied(function, inputs, context, SizeTable(context, flat=True))
+
+
+def _applied(
+    function: Callable[[list[Any]], list[Any]], inputs: Sequence[Any], context: Context, table: SizeTable
+) -> list[Any]:
+    values = [*map(_without_ratios, inputs)]
     arrays, likes, results = dict[int, Array](), list[Any](), list[Any]()
     for at, value in enumerate(values):
         if type(value) is Bounded and value.array is None:

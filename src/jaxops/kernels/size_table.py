@@ -12,6 +12,7 @@ from jax import lax
 from jaxops import padded
 from jaxops.kernels.bounded import Bounded, Dim, Symbol, most_of, outer_size, renamed, spelt
 from jaxops.kernels.context import Context
+from jaxops.kernels.flat_sizes import is_intricate
 from jaxops.kernels.symbols import is_symbolic, tensor_of
 from jaxops.kernels.values import Array
 from jaxops.padded.sizes import compiled, range_of, value_of
@@ -20,9 +21,13 @@ _LONGEST = 120  # characters of a size's expression, past which it becomes a sym
 
 
 class SizeTable:
-    """The symbols of one application, named s0, s1 and so on."""
+    """The symbols of one application, named s0, s1 and so on.
 
-    def __init__(self, context: Context) -> None:
+    flat: each size of a tensor becomes a symbol of its own, which forgets how it was computed.
+    """
+
+    def __init__(self, context: Context, flat: bool = False) -> None:
+        self._flat = flat
         context.scope = context.scope or jax.export.SymbolicScope()
         self.scope, self.outer = context.scope, padded.ENCLOSING.get()
         self.symbols: dict[str, Symbol] = {}
@@ -58,7 +63,10 @@ class SizeTable:
 
     def dims_of(self, tensor: Bounded) -> list[Any]:
         names = [*map(self.add, tensor.symbols, tensor.values)]
-        return [self.parsed(renamed(dim, lambda name: names[int(name[1:])])) for dim in tensor.dims]
+        dims = [renamed(dim, lambda name: names[int(name[1:])]) for dim in tensor.dims]
+        return [
+            self.parsed(self._short(dim, 0) if self._flat and isinstance(dim, str) else dim) for dim in dims
+        ]
 
     def inner(self, size: Any) -> Any:
         """A size of the enclosing trace, in this table's symbols."""
@@ -91,10 +99,13 @@ class SizeTable:
         given = {name: outer_size(s.outer[0]) - s.outer[1] for name, s in self.symbols.items() if s.outer}
         return dim if isinstance(dim, int) else value_of(dim, given, jax.core.max_dim, jax.core.min_dim)
 
-    def _short(self, expression: str) -> Dim:
+    def _short(self, expression: str, longest: int = _LONGEST) -> Dim:
         """A size in its simplest form. JAX may not see that it is the same whatever the symbols are."""
         low, high = self.range(expression)
-        if low == high or len(expression) <= _LONGEST:
+        is_short = len(expression) <= longest and not is_intricate(
+            expression, most_calls=3
+        )  # the next op adds some
+        if low == high or is_short:
             return low if low == high else expression
         if expression not in self._shortened:
             value = self.value(expression) - (low - 1)
