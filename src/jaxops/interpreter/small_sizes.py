@@ -31,12 +31,14 @@ from jaxops.padded.site import fitted
 _USUAL = 2  # the least size that a bucket holds
 
 
-def applied(call: Call, inputs: list[Any], context: Context, fold: bool = False) -> list[Any]:
-    """The node's outputs, from a plain call if that traces."""
+def applied(
+    call: Call, inputs: list[Any], context: Context, fold: bool = False, splits: int = 4
+) -> list[Any]:
+    """The node's outputs, from a plain call if that traces. Each of the splits may double the traces."""
     try:
         return call(context, inputs, fold)
     except NeedsHost as refusal:
-        if not isinstance(refusal.__cause__, NeedsExactSizes):
+        if not splits or not isinstance(refusal.__cause__, NeedsExactSizes):
             raise
         table = SizeTable(context)
         sizes = [size for x in inputs if type(x) is Bounded for size in table.dims_of(x)]
@@ -46,7 +48,7 @@ def applied(call: Call, inputs: list[Any], context: Context, fold: bool = False)
         reason = str(first_cause(refusal))
         size = min(small, key=lambda size: (str(size) not in reason, table.range(size).low))
         try:
-            return _Split(table, size).applied(call, inputs, context)
+            return _Split(table, size).applied(call, inputs, context, splits - 1)
         except NeedsHost as error:
             raise located(error, call.name, call.label)  # noqa: B904 (it keeps its cause)
 
@@ -61,14 +63,15 @@ class _Split:
         self._name = table.add(Symbol(most - self._least), jnp.maximum(self._excess, 1))
         self._more = table.parsed(spelt(self._name, self._least + 1, most))
 
-    def applied(self, call: Call, inputs: list[Any], context: Context) -> list[Any]:
+    def applied(self, call: Call, inputs: list[Any], context: Context, splits: int) -> list[Any]:
         shapes = dict[Any, list[list[Any] | None]]()
 
         def side(size: Any, _: Any = ()) -> list[Any]:
-            outputs = applied(call, [self._with(size, x) for x in inputs], context)
+            outputs = applied(call, [self._with(size, x) for x in inputs], context, splits=splits)
             shapes[size] = [*map(self._shape, outputs)]
             return outputs
 
+        usual = tracing.trace(context, functools.partial(side, self._more))  # most refusals end here
         try:
             least = tracing.trace(context, functools.partial(side, self._least))
         except OpError as error:
@@ -77,9 +80,8 @@ class _Split:
             message = "it cannot take a size of {}: {}"
             check(self._excess > 0, message, self._least, first_cause(error), error=kind)
             least = None
-        if least is None:
+        if least is None:  # what was traced before the check would overwrite its error code
             return [*map(self._respelt, side(self._more), shapes[self._more])]
-        usual = tracing.trace(context, functools.partial(side, self._more))
         outputs = switch(jnp.asarray(self._excess > 0, np.int32), [least, usual], context)
         return [
             self._respelt(output, shape) if shape and other and self._given(0, shape) == other else output

@@ -200,7 +200,8 @@ class _Convolution:
     def forward(self, input: Array, filter: Array) -> Array:
         x, plain = self.layout.enter(input), self.rank == 2 and not self.depthwise
         window = self._window(x.shape, filter.shape, UnimplementedError if plain else InvalidArgumentError)
-        require(filter.size or not plain, f"the filter must not be empty, but has shape {list(filter.shape)}")
+        is_empty = 0 in (filter.shape if plain else filter.shape[:2] if self.depthwise else ())
+        require(not is_empty, f"the filter must not be empty, but has shape {list(filter.shape)}")
         return self.layout.leave(self._apply(window, x, filter))
 
     def input_gradient(self, input_shape: Ints, filter: Array, out_backprop: Array) -> Array:
