@@ -253,3 +253,20 @@ def test_a_session_grows_its_guess_at_a_loops_steps():
     run = session_of(halvings, tf.TensorSpec([]))
     texts = [run(np.float32(steps)) for steps in (0, 30, 200, 5)]
     assert "host" not in texts[-1] and "compilations: 2" in texts[-1]
+
+
+def test_a_list_in_a_loop_that_breaks_early_takes_no_room_for_all_its_steps():
+    def search(x):
+        found = tf.TensorArray(tf.float32, 0, dynamic_size=True, element_shape=[])
+        for i in tf.range(50_000):
+            found = found.write(i, x)
+            x -= 1
+            if x < 1:
+                break
+        return found.stack()
+
+    f = jaxops.convert(search, x := np.float32(3), max_size=8)
+    result, _ = jax.jit(f)(f.state, x)
+    assert result.padded.shape == (8,) and result.trim().tolist() == [3, 2, 1]
+    run = session_of(search, tf.TensorSpec([]))
+    assert "compilations: 2" in [run(np.float32(steps)) for steps in (3, 200)][-1]  # it outgrew a guess

@@ -150,19 +150,23 @@ class _TracedLoop:
         going = _holds(self.node, self.values, self.run)
         if not is_traced(going) and not going:
             return self.values
-        self.counters, bound, self.exact = trips.count_trips(
+        self.counters, bound, self.exact, stated = trips.count_trips(
             self.node, self.values, self._peek, self.context.ranges
         )
         limit = self.shown.limit
-        if not self.exact and (bound is None or surely_at_most(_LARGEST_BOUND + 1, bound)):
-            bound = None
+        bound, stated = (each if self.exact or _is_a_size(each) else None for each in (bound, stated))
         capped = not self.exact and limit is not None and (bound is None or not surely_at_most(bound, limit))
         self.bound = smaller(*(each for each in (bound, limit) if each is not None)) if capped else bound
         if self.bound is None and self.context.reversible:
             raise NeedsHost("its gradient needs a bound on the number of steps; max_iterations gives one")
         if self.exact:
             self._find_streams()
-        self.growth = Growth(self.context, self.bound, self.exact)
+        # A search that breaks early often has a generous limit, so what grows goes by a smaller guess.
+        guess = self.context.guessed_steps or self.context.max_size
+        self.room = self.bound  # the steps to allocate for
+        if stated is None and limit is None and bound is not None and guess:
+            self.room = bound if surely_at_most(bound, guess) else None
+        self.growth = Growth(self.context, self.room, self.exact)
         entering, leaving, step = self._settle([np.asarray(going) if not is_traced(going) else going])
         template = tracing.sample_of(entering)
 
@@ -332,7 +336,7 @@ class _TracedLoop:
             # The shapes that a list saves for a gradient keep their bounds if it takes them in one form only.
             waits = _form(grown) != _form(carry)
             forms = [
-                value.for_loop(like, self.bound)
+                value.for_loop(like, self.room)
                 if isinstance(value, Variant)
                 and at not in self.growth
                 and not (waits and _saves_shapes(like))
@@ -398,6 +402,10 @@ class _TracedLoop:
                 self.values[stream.variable] = items.scatter(self._indices(stream), rows)
         for index, counter in self.counters.items():
             self.values[index] = counter.after(self.bound)
+
+
+def _is_a_size(bound: int | None) -> bool:
+    return bound is not None and not surely_at_most(_LARGEST_BOUND + 1, bound)
 
 
 def _form(carry: list[Any]) -> Any:

@@ -11,6 +11,7 @@ from jaxops.ir import Kind, Node, Program, Ref, invariants
 from jaxops.ir.analysis import is_pure
 from jaxops.kernels.bounded import Bounded, is_tensor
 from jaxops.kernels.symbols import Sizes, larger, smaller, steps_in, tensor_of
+from jaxops.kernels.values import is_traced
 from jaxops.schema import dtypes
 
 # `counter OP limit` holds while `direction * counter < direction * limit + inclusive`.
@@ -38,6 +39,15 @@ class Trips(NamedTuple):
     counters: dict[int, Counter]  # by loop variable
     bound: int | None  # the loop takes at most this many steps
     exact: bool
+    stated: int | None  # the bound that its condition states outright, with no `break` or estimate
+
+
+class _Count(NamedTuple):
+    """The steps for which one comparison holds."""
+
+    most: int
+    is_exact: bool
+    is_estimated: bool
 
 
 def _is_integer(value: Any) -> bool:
@@ -62,8 +72,7 @@ def count_trips(loop: Node, inputs: Sequence[Any], peek: Peek, ranges: Ranges) -
     }
     variables, fixed = {(arg, 0): at for at, arg in enumerate(condition.args)}, invariants(loop)
 
-    def steps_within(tested: Ref, against: Ref, direction: int, inclusive: int) -> tuple[int, bool] | None:
-        """The most steps for which a comparison holds, and whether it holds for just so many."""
+    def steps_within(tested: Ref, against: Ref, direction: int, inclusive: int) -> _Count | None:
         if (at := variables.get(tested)) is None or at not in steps or steps[at][0] * direction <= 0:
             return None
         given = variables.get(ir.source(against))
@@ -73,19 +82,23 @@ def count_trips(loop: Node, inputs: Sequence[Any], peek: Peek, ranges: Ranges) -
             return None
         is_known = _is_known_integer(inputs[at]) and _is_known_integer(limit)
         count = steps_in(direction * (last - first) + inclusive, abs(steps[at][0]))
-        return larger(count, 0 if is_known else 1), is_known
+        is_estimated = not _is_known_integer(inputs[at]) or is_traced(limit)
+        return _Count(larger(count, 0 if is_known else 1), is_known, is_estimated)
 
-    bounds, exact = [], True
+    bounds, stated, exact = [], [], True
     for term in conjuncts(condition.results[0]):
         counts = [count for test in _implied(term) if (count := steps_within(*test))]
-        bounds += [count for count, _ in counts]
+        is_plain = term[0].op in _COMPARISONS
+        bounds += [count.most for count in counts]
+        stated += [count.most for count in counts if is_plain and not count.is_estimated]
         if counts:
-            exact = exact and counts[0][1] and term[0].op in _COMPARISONS
+            exact = exact and is_plain and counts[0].is_exact
         else:
             (value,) = peek(condition, [term])
             exact = exact and isinstance(value, np.ndarray) and value.shape == () and bool(value)
     counters = {at: Counter(_number(inputs[at]), *steps[at]) for at in steps if _is_known_integer(inputs[at])}
-    return Trips(counters, smaller(*bounds) if bounds else None, exact and bool(bounds))
+    bound, outright = (smaller(*each) if each else None for each in (bounds, stated))
+    return Trips(counters, bound, exact and bool(bounds), outright)
 
 
 def _extreme(value: Any, direction: int, ranges: Ranges) -> int | None:
