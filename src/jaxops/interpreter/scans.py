@@ -60,10 +60,12 @@ def up_to(bound: int, step: Step, carry: list[Any]) -> list[Any]:
 
 
 def _ending_early(bound: int, step: Step, carry: list[Any]) -> list[Any]:
+    def going(state: tuple[Any, list[Any]]) -> Any:
+        left, carry = state
+        return carry[0] & (left > 0)
+
     start = jnp.asarray(as_number(bound, np.int32)), carry
-    return jax.lax.while_loop(lambda at: at[1][0] & (at[0] > 0), lambda at: (at[0] - 1, step(at[1])), start)[
-        1
-    ]
+    return jax.lax.while_loop(going, lambda state: (state[0] - 1, step(state[1])), start)[1]
 
 
 def _scanned(bound: int, step: Step, carry: list[Any]) -> list[Any]:

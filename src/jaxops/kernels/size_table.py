@@ -102,11 +102,10 @@ class SizeTable:
     def _short(self, expression: str, longest: int = _LONGEST) -> Dim:
         """A size in its simplest form. JAX may not see that it is the same whatever the symbols are."""
         low, high = self.range(expression)
-        is_short = len(expression) <= longest and not is_intricate(
-            expression, most_calls=3
-        )  # the next op adds some
-        if low == high or is_short:
-            return low if low == high else expression
+        if low == high:
+            return low
+        if len(expression) <= longest and not is_intricate(expression, most_calls=3):  # the next op adds some
+            return expression
         if expression not in self._shortened:
             value = self.value(expression) - (low - 1)
             self._shortened[expression] = spelt(self.add(Symbol(high - low + 1), value), low, high)

@@ -19,7 +19,7 @@ from jaxops.kernels.control.tensor_list import TensorList, merged
 from jaxops.kernels.matching import rows_at
 from jaxops.kernels.run_time_sizes import spare_the_cpu
 from jaxops.kernels.symbols import has_symbols, is_symbolic
-from jaxops.kernels.values import is_traced, to_device
+from jaxops.kernels.values import is_traced
 from jaxops.padded.site import fitted
 
 
@@ -40,7 +40,7 @@ def joined(items: PackedList, wanted: Any) -> tuple[Bounded, Array | Bounded]:
     _require_even_rows(items.item_at(0))
     places = np.arange(items.capacity, dtype=np.int32)
     elements, found = jax.vmap(lambda at: _stored(items.item_at(at)))(places)
-    given = fitted(to_device(stored(wanted)).astype(np.int32), places.shape)
+    given = fitted(stored(wanted).astype(np.int32), places.shape)
     lengths = jnp.where(places < true_shape(wanted)[0], given, found)
     holds_values = (elements != 0).any(range(1, elements.ndim))
     is_clear = (lengths >= 0) & ((lengths == found) | ~holds_values)
@@ -72,8 +72,8 @@ def split(like: TensorList, tensor: Any, lengths: Any) -> PackedList:
     for each in (tensor, lengths):
         _require_even_rows(each)
     merged(like.element_shape and like.element_shape[1:], tensor.shape[1:])
-    current().used_bounds, rows = True, tensor.filled() if is_padded(tensor) else stored(tensor)
-    counts = lengths.filled() if is_padded(lengths) else stored(lengths)
+    current().used_bounds = True
+    rows, counts = (each.filled() if is_padded(each) else stored(each) for each in (tensor, lengths))
     fits = (counts >= 0).all() & (counts.sum() == true_shape(tensor)[0])
     check(fits, "the lengths do not add up to the number of rows")
     limits.check_tensor_size((len(counts), *rows.shape), rows.dtype.itemsize)

@@ -41,8 +41,8 @@ def ragged_range(starts: Array, ends: Array, deltas: Array, *, Tsplits: np.dtype
     counts = -((starts - ends) // steps) if is_whole else jnp.ceil((ends - starts) / steps)
     splits = _splits_of(jnp.maximum(counts, 0).astype(Tsplits))
     distance, signs = estimated(1) - estimated(0), estimated(2)
-    reaches = [0, *[distance.high] * (signs.high > 0), *[-distance.low] * (signs.low < 0)]
-    longest = max(reaches) if is_whole else math.inf
+    upward, downward = distance.high if signs.high > 0 else 0, -distance.low if signs.low < 0 else 0
+    longest = max(upward, downward, 0) if is_whole else math.inf
     rows, columns = _coordinates(splits, run_time_size(splits[-1], longest * max(most_of(shape[0]), 1)))
     return splits, rows_at(starts, rows) + columns.astype(starts.dtype) * rows_at(deltas, rows)
 
