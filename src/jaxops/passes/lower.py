@@ -20,6 +20,7 @@ from jaxops.passes.control.v1_loops import Irregular, rewrite_loops
 from jaxops.passes.prune import prune
 from jaxops.passes.read import Reader
 from jaxops.passes.rewrites.accumulators import share_unchanging_reads
+from jaxops.passes.rewrites.argument_copies import drop_argument_copies
 from jaxops.passes.rewrites.callbacks import use_callbacks
 from jaxops.passes.rewrites.constants import sink_constants
 from jaxops.passes.rewrites.device_forms import use_device_forms
@@ -100,6 +101,7 @@ def lower(
         if pad and not differentiated:
             parse_rows_densely(program)
         if pad and merge and not differentiated:
+            drop_argument_copies(program)
             merge_repeats(program)
         use_bfloat16(program, precision)
         if differentiated:

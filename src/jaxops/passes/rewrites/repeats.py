@@ -38,6 +38,7 @@ def merge_repeats(program: Program) -> None:
                 names[node, port] = replacements[node, port] = earlier, port
     if replacements:
         program.replace(replacements, program.nodes)
+        program.effects = [replacements.get((node, 0), (node, 0))[0] for node in program.effects]
         program.sort()
 
 
