@@ -153,3 +153,12 @@ def test_a_mask_of_ids_is_made_where_the_ids_go(with_network):
 
     requests = [{"lines:0": np.array([b"a b c", b"d e", b"f"][:count], object)} for count in (2, 3, 1)]
     assert ("NotEqual" in served(build, requests).partition("device")[0]) != with_network
+
+
+def test_the_host_reshapes_a_mask_that_it_gets_anyway():
+    def build():
+        mask = tf.matmul(tf1.placeholder(tf.float32, [None, 3], "x"), floats(3, 2)) > 0
+        return [tf.strings.as_string(each) for each in (mask, tf.reshape(mask, [-1]))]
+
+    explained = served(build, [{"x:0": floats(rows, 3)} for rows in (4, 0, 7)])
+    assert "Reshape: " in explained.partition("host")[2]

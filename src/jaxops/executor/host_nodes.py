@@ -65,7 +65,19 @@ def host_nodes(nodes: Sequence[Node], demoted: Collection[Node], in_loop: bool) 
             ]
             if all(from_host) and (from_host or (node.constant and node not in shaped)):
                 followers.add(node)
-    return must | _staying(nodes, must, followers)
+    return must | _staying(nodes, must, followers) | _views(nodes, must)
+
+
+def _views(nodes: Sequence[Node], must: set[Node]) -> set[Node]:
+    """Reshapes for the host, of what it gets anyway. NumPy makes a view where a program would copy."""
+    on_host = {ref for node in must if node.call for ref in node.inputs}
+    elsewhere = {ref for node in nodes if node not in must or not node.call for ref in node.inputs}
+    return {
+        node
+        for node in nodes
+        if node.op == "Reshape" and _may_follow(node) and floats(node.inputs[1][0])
+        if on_host >= {node.inputs[0], (node, 0)} and (node, 0) not in elsewhere
+    }
 
 
 def _staying(nodes: Sequence[Node], must: set[Node], followers: set[Node]) -> set[Node]:
