@@ -55,6 +55,18 @@ def agree(build, requests, **options):
     return padded.explain(fetches, feeds)
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_pooling_by_tiles_at_sizes_that_they_do_not_divide(padding):
+    def build():
+        x = placeholder("x", 1, None, None, 2)
+        pools, sizes = [tf.nn.max_pool2d, tf.nn.avg_pool2d], [[2, 2], [3, 4]]
+        tiles = [pool(x, size, size, padding) for pool in pools for size in sizes]
+        return tiles, tf.gradients([tf.square(each) for each in tiles], x)
+
+    requests = [{"x:0": normal(1, h, w, 2)} for h, w in [(5, 9), (15, 14), (16, 16), (2, 3), (7, 13)]]
+    assert "no bucket" not in agree(build, requests)
+
+
 def attention():
     x, mask = placeholder("x", None, None, 4), placeholder("mask", None, None)
     weights = tf.nn.softmax(tf.matmul(x, x, transpose_b=True) * mask[:, None])

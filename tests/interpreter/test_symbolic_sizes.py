@@ -204,6 +204,17 @@ def test_many_windows_that_may_not_fit():
     agree_at(deep, ["1, t, 2"], [floats(1, 131, 2)], [floats(1, 150, 2)])
 
 
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_windows_that_lie_side_by_side(padding):
+    pools, sizes = [tf.nn.max_pool2d, tf.nn.avg_pool2d], [[2, 2], [3, 4], [1, 5]]
+
+    def pooled(x):
+        tiles = [pool(x, size, size, padding) for pool in pools for size in sizes]
+        return tf.concat([tf.reshape(each, [-1]) for each in tiles], 0)
+
+    agree_at(pooled, ["2, h, w, 3"], *([floats(2, h, w, 3)] for h, w in [(1, 1), (6, 20), (7, 13), (2, 6)]))
+
+
 def test_jax_differentiates_windows_that_may_not_fit():
     def pooled(x):
         x = tf.nn.avg_pool1d(tf.nn.conv1d(x[:, 1::2], floats(3, 2, 2), 2, "VALID"), 2, 2, "VALID")

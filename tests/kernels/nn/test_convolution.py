@@ -32,6 +32,7 @@ test_forward = table(
     row("Conv2D", input=x, filter=floats(1, 1, 4, 3), **SAME).grad(),
     row("Conv2D", input=x[..., :3], filter=floats(3, 3, 3, 10), **SAME).grad(),
     row("Conv2D", input=x[..., :1], filter=floats(5, 4, 1, 28), **EXPLICIT).grad(),
+    row("Conv2D", input=x[..., :3], filter=floats(3, 3, 3, 32), **SAME).grad(),
     row("Conv2D", input=x, filter=floats(5, 6, 4, 3), strides=ONES, padding="VALID").grad(),
     row("Conv2D", input=x[:, :3, :3], filter=floats(3, 3, 4, 40), strides=ONES, padding="VALID").grad(),
     row("Conv2D", input=x[:1], filter=floats(3, 2, 4, 16), **EXPLICIT).grad(),

@@ -29,7 +29,7 @@ from jaxops.kernels.symbols import is_symbolic, surely_at_most
 from jaxops.kernels.traits import PRODUCT
 from jaxops.schema import opdefs
 
-_WIDE, _VECTOR = 32, 8  # output channels that fill a matrix product's tile, and a register
+_NARROW, _VECTOR = 32, 8  # output channels: too few to fill a matrix product's tile, and those of a register
 
 
 def _by_xla(window: Window, x: Array, filter: Array) -> Array:
@@ -72,7 +72,7 @@ def _is_thin(window: Window, x: Array, filter: Array) -> bool:
     """Whether it has so few channels, as a first layer may, that a matrix product is mostly overhead."""
     if x.ndim != 4 or x.dtype != np.float32 or is_symbolic(*filter.shape) or x.shape[-1] != filter.shape[-2]:
         return False
-    return 1 < window.volume <= UNROLLED // x.shape[-1] and filter.shape[-1] < _WIDE
+    return 1 < window.volume <= UNROLLED // x.shape[-1] and filter.shape[-1] <= _NARROW
 
 
 @functools.partial(jax.jit, static_argnums=0)  # or an eager call would launch each term

@@ -5,6 +5,7 @@ Kernels work with the channels last, and move them there and back for other data
 
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -210,10 +211,24 @@ class Window:
 
         With a stride, each is cut first and padded on its own, so that XLA makes no padded copy of the whole.
         """
+        if is_symbolic(*self.inputs) and self.sizes == self.strides and max(self.dilations) == 1:
+            return self._tile_taps(x, filler)
         if is_symbolic(*self.inputs) or min(self.strides) == 1:
             padded = self.padded(x, filler)
             return [self.tap(padded, number) for number in range(self.volume)]
         return [self._padded_tap(x, number, filler) for number in range(self.volume)]
+
+    def _tile_taps(self, x: Array, filler: Any) -> list[Array]:
+        """For windows that lie side by side. They need no border past the last, and so often no copy."""
+        axes = zip(self.pads, self.inputs, self.sizes, self.outputs)
+        borders = [(before, count * size - length - before, 0) for (before, _), length, size, count in axes]
+        tiles = jax.lax.pad(x, x.dtype.type(filler), [(0, 0, 0), *borders, (0, 0, 0)]).reshape(
+            x.shape[0], *itertools.chain(*zip(self.outputs, self.sizes)), x.shape[-1]
+        )
+        taps = [tiles]
+        for axis, size in enumerate(self.sizes, 2):
+            taps = [jax.lax.index_in_dim(tap, at, axis, keepdims=False) for tap in taps for at in range(size)]
+        return taps
 
     def _padded_tap(self, x: Array, number: int, filler: Any) -> Array:
         borders = [(0, 0, 0)] * x.ndim
