@@ -57,5 +57,9 @@ class BoundedCache(Generic[K, V]):
             with contextlib.suppress(RuntimeError):  # another thread changed it meanwhile
                 return list(self._entries.items())
 
+    def values(self) -> list[V]:
+        """In no particular order, which spares hashing each key."""
+        return list(dict.values(self._entries))
+
     def __len__(self) -> int:
         return len(self._entries)

@@ -57,7 +57,7 @@ class Family:
         self.tally, self.is_tightened = Tally(), False
 
     def programs(self) -> list[BucketProgram]:
-        return [*self.promised.values(), *(program for _, program in self.buckets.items())]
+        return [*self.promised.values(), *self.buckets.values()]
 
     def choice(self, dims: Dims) -> Choice | None:
         """The smallest compiled bucket that holds a request."""

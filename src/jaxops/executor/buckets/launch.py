@@ -19,7 +19,8 @@ from jaxops.executor.host_device import is_on_host_device
 if TYPE_CHECKING:
     from jaxops.executor.buckets.programs import Programs
 
-_TIMED_EVERY = 64  # calls
+# Of each so many calls, a few are timed and the quickest counts. Nothing else runs beside a timed call.
+_TIMED_EVERY, _TIMED = 512, range(1, 6)  # the first call is slow for other reasons
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**16  # bytes
 _SHAPE = operator.attrgetter("shape")
 _KEPT, _WORTH_KEEPING = 4, 2**14  # padded arrays, and the elements of each
@@ -120,7 +121,7 @@ class PaddedLaunch(Launch):
 
     @property
     def is_timed(self) -> bool:
-        return self._choice.program.calls % _TIMED_EVERY in (1, 2)  # the first call is slow for other reasons
+        return self._choice.program.calls % _TIMED_EVERY in _TIMED
 
     def on_devices(self) -> Launch:
         if placement := self._programs.placement:
@@ -146,7 +147,8 @@ class PaddedLaunch(Launch):
         if self.is_timed:
             jax.block_until_ready(self._places)
             seconds = time.perf_counter() - started
-            program.seconds = seconds if program.calls % _TIMED_EVERY == 1 else min(seconds, program.seconds)
+            is_first = program.calls % _TIMED_EVERY == _TIMED.start
+            program.seconds = seconds if is_first else min(seconds, program.seconds)
         program.calls += 1
         family.buckets.get(program.bucket)  # so that it counts as used
         family.recent.append(self._dims)
