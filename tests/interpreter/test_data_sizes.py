@@ -1,6 +1,5 @@
 """Programs whose sizes depend on data, under jit, grad and vmap and in a Session, against TensorFlow."""
 
-import contextlib
 import re
 
 import jax
@@ -10,7 +9,6 @@ import optax
 import pytest
 import tensorflow as tf
 from sized_programs import KEPT, PROGRAMS, W, suppress_then_pad
-from tensorflow.python.ops import control_flow_util
 
 import jaxops
 from jaxops import errors
@@ -58,16 +56,6 @@ def test_one_program_serves_every_size(name):
             assert_close(slope, tape.gradient(total, x, unconnected_gradients="zero"))
 
 
-@contextlib.contextmanager
-def control_flow(version):
-    before = control_flow_util.ENABLE_CONTROL_FLOW_V2
-    control_flow_util.ENABLE_CONTROL_FLOW_V2 = version == 2
-    try:
-        yield
-    finally:
-        control_flow_util.ENABLE_CONTROL_FLOW_V2 = before
-
-
 LISTS = ["uneven_pieces_joined", "uneven_pieces_split", "list_at_masked_places", "scanned_over_masked_rows"]
 OTHERS = [
     "hard_negatives",
@@ -78,9 +66,13 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize("name, version", [(x, 2) for x in LISTS + OTHERS] + [(x, 1) for x in LISTS])
-def test_a_graphs_own_gradient_compiles_with_no_bound_from_the_user(name, version):
-    with control_flow(version), tf.Graph().as_default() as graph:
+@pytest.mark.parametrize(
+    "name, control_flow",
+    [(x, 2) for x in LISTS + OTHERS] + [(x, 1) for x in LISTS],
+    indirect=["control_flow"],
+)
+def test_a_graphs_own_gradient_compiles_with_no_bound_from_the_user(name, control_flow):
+    with tf.Graph().as_default() as graph:
         x, n = tf.compat.v1.placeholder(tf.float32, [6, 3], "x"), tf.compat.v1.placeholder(tf.int32, [6], "n")
         y = tf.autograph.to_graph(PROGRAMS[name][0])(x, n)
         fetches = [y.name, tf.convert_to_tensor(tf.gradients(tf.sin(y), x)[0]).name]
