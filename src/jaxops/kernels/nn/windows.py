@@ -225,7 +225,7 @@ class Window:
         tiles = jax.lax.pad(x, x.dtype.type(filler), [(0, 0, 0), *borders, (0, 0, 0)]).reshape(
             x.shape[0], *itertools.chain(*zip(self.outputs, self.sizes)), x.shape[-1]
         )
-        taps = [tiles]
+        taps: list[Array] = [tiles]
         for axis, size in enumerate(self.sizes, 2):
             taps = [jax.lax.index_in_dim(tap, at, axis, keepdims=False) for tap in taps for at in range(size)]
         return taps
