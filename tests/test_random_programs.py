@@ -205,7 +205,7 @@ INPUTS = st.lists(st.lists(st.integers(0, 6), min_size=SIZE, max_size=SIZE), min
 VERSIONS = st.sampled_from([1, 2])  # of TensorFlow's control flow and variables
 
 
-@settings(max_examples=6)
+@settings(max_examples=12)
 @given(programs(PLAIN | MASKS), INPUTS, VERSIONS)
 @example([(kind, 1) for kind in MASKS], [[0, 1, 2, 0], [3, 6, 4, 5], [5, 0, 3, 1]], 2)
 @example([(kind, k) for kind in ("partition", "suppress", "top k") for k in (0, 2)], [[5, 0, 3, 1]], 1)
