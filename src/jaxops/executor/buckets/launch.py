@@ -19,7 +19,7 @@ from jaxops.executor.host_device import is_on_host_device
 if TYPE_CHECKING:
     from jaxops.executor.buckets.programs import Programs
 
-# Of each so many calls, a few are timed and the quickest counts. Nothing else runs beside a timed call.
+# Of each so many calls, a few are timed and the quickest counts. A timed call is never started ahead.
 _TIMED_EVERY, _TIMED = 512, range(1, 6)  # the first call is slow for other reasons
 _ALIGNMENT, _WORTH_ALIGNING = 64, 2**16  # bytes
 _SHAPE = operator.attrgetter("shape")
